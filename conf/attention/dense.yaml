@@ -1,0 +1,1 @@
+_target_: skimlm.model.attention.dense.Dense

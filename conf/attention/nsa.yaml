@@ -1,0 +1,12 @@
+_target_: skimlm.model.attention.nsa.NSA
+compress_block: ${.sizes.${block_sizes}.compress_block}  # tokens summarised by one compressed key
+compress_stride: ${.sizes.${block_sizes}.compress_stride}  # distance between their starts
+select_block: ${.sizes.${block_sizes}.select_block}  # tokens in a selectable block
+select_count: ${.sizes.${block_sizes}.select_count}  # blocks that a query reads, the three forced ones included
+window: ${.sizes.${block_sizes}.window}  # keys in the window, the query's own included
+compressor: mlp  # or pool
+shared_kv: false  # one K and V projection for all three branches
+
+sizes:
+  tiny: {compress_block: 8, compress_stride: 4, select_block: 16, select_count: 6, window: 32}
+  paper: {compress_block: 32, compress_stride: 16, select_block: 64, select_count: 16, window: 512}

@@ -1,0 +1,1 @@
+"""From documents to batches: sources, the token store and sampling."""

@@ -1,0 +1,1 @@
+"""The decoder, its attentions and their ops."""

@@ -1,0 +1,1 @@
+"""One file for each attention. `base.Attention` is the contract."""

@@ -1,0 +1,78 @@
+"""What the decoder asks of an attention, and the parts that they all share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from skimlm.model.cache import Buffers
+from skimlm.model.config import ModelConfig
+from skimlm.model.ops import Backend, Layout
+from skimlm.model.rope import Rope, Rotation
+
+
+@dataclass(frozen=True)
+class Context:
+    """What every layer of one pass needs to know about the tokens."""
+
+    layout: Layout
+    rope: Rope
+    rotate: Rotation  # by the tokens' own positions
+    backend: Backend
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        # Under autocast a head arrives in bf16, and must leave in the dtype of the values that it meets.
+        return F.rms_norm(x.to(self.weight.dtype), self.normalized_shape, self.weight, self.eps).to(x.dtype)
+
+
+class Heads(nn.Module):
+    """Projects `[B, T, dim]` to `[B, T, heads, head_dim]`."""
+
+    def __init__(self, config: ModelConfig, heads: int, norm: bool = False) -> None:
+        super().__init__()
+        self.heads = heads
+        self.proj = nn.Linear(config.dim, heads * config.head_dim, bias=False)
+        self.norm = RMSNorm(config.head_dim, config.norm_eps) if norm else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.proj(x).unflatten(2, (self.heads, -1)))
+
+
+class KeyValue(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.k = Heads(config, config.kv_heads, config.qk_norm)
+        self.v = Heads(config, config.kv_heads)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.k(x), self.v(x)
+
+
+class Attention(nn.Module, ABC):
+    """Subclasses take a `ModelConfig`, then the settings of their YAML as keywords."""
+
+    local_reach = 0  # how far back one layer's sliding window sees, if it has one
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.q = Heads(config, config.heads, config.qk_norm)
+        self.kv = KeyValue(config)
+        self.out = nn.Linear(config.heads * config.head_dim, config.dim, bias=False)
+
+    @abstractmethod
+    def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
+        """`[B, T, dim]` to the same. Training, prefill and decoding all come here."""
+
+    @abstractmethod
+    def pairs(self, length: int) -> float:
+        """Query-key pairs that one head scores over a document of this length."""
+
+    def check_length(self, length: int) -> None:
+        """Raise `UserError` if an input cannot be this long."""
+
+    def finish_init(self, depth_scale: float) -> None:
+        """Adjust the freshly drawn weights. The output should shrink by `depth_scale`."""
+        self.out.weight.mul_(depth_scale)

@@ -1,0 +1,94 @@
+"""Native Sparse Attention (Yuan et al., arXiv 2502.11089)."""
+
+from typing import Literal
+
+import torch
+from pydantic import PositiveInt, validate_call
+from torch import Tensor, nn
+
+from skimlm.model.attention.base import Attention, Context, KeyValue
+from skimlm.model.cache import Buffers
+from skimlm.model.config import ModelConfig
+from skimlm.model.ops import Band, Blocks, nsa_attention
+
+
+class Compressor(nn.Module):
+    """Turns blocks, `[B, blocks, block, KH, D]`, into one token each. It starts out as their mean."""
+
+    def __init__(self, block: int, dim: int, with_mlp: bool) -> None:
+        super().__init__()
+        self.position = nn.Parameter(torch.zeros(block, dim))
+        self.pool = nn.Parameter(torch.full((block,), 1 / block))
+        self.up = nn.Linear(block * dim, dim, bias=False) if with_mlp else None
+        self.down = nn.Linear(dim, dim, bias=False) if with_mlp else None
+
+    def forward(self, blocks: Tensor) -> Tensor:
+        x = blocks.transpose(2, 3).contiguous() + self.position
+        out = (x * self.pool[:, None]).sum(3)
+        if self.up is not None and self.down is not None:
+            out = out + self.down(nn.functional.silu(self.up(x.flatten(3))))
+        return out.to(blocks.dtype)
+
+
+class NSA(Attention):
+    @validate_call
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        compress_block: PositiveInt,
+        compress_stride: PositiveInt,
+        select_block: PositiveInt,
+        select_count: int,
+        window: PositiveInt,
+        compressor: Literal["mlp", "pool"],
+        shared_kv: bool,
+    ) -> None:
+        super().__init__(config)  # its `kv` serves the selected branch
+        self.blocks = Blocks(compress_block, compress_stride, select_block, select_count)
+        self.blocks.check()
+        self.window, self.local_reach = window, window - 1
+        self.kv_cmp = None if shared_kv else KeyValue(config)
+        self.kv_win = None if shared_kv else KeyValue(config)
+        self.compress_k = Compressor(compress_block, config.head_dim, compressor == "mlp")
+        self.compress_v = Compressor(compress_block, config.head_dim, compressor == "mlp")
+        self.gates = nn.Linear(config.dim, config.heads * 3)
+
+    def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
+        k, v = self.kv(x)
+        k_cmp, v_cmp = (k, v) if self.kv_cmp is None else self.kv_cmp(x)
+        k_win, v_win = (k, v) if self.kv_win is None else self.kv_win(x)
+
+        def compress_keys(blocks: Tensor, begins: Tensor) -> Tensor:
+            # Rotating inside the block first makes a summary independent of where its block lies.
+            inside = context.rope.at(torch.arange(blocks.shape[2], device=x.device), x.dtype)
+            return context.rope.at(begins, x.dtype)(self.compress_k(inside(blocks)))
+
+        positions, band = context.layout.positions, self.blocks.compressed
+        out = nsa_attention(
+            context.rotate(self.q(x)),
+            cache.pooled("k_cmp", k_cmp, positions, band, compress_keys),
+            cache.pooled("v_cmp", v_cmp, positions, band, lambda blocks, _: self.compress_v(blocks)),
+            cache.all("k_slc", context.rotate(k)),
+            cache.all("v_slc", v),
+            cache.recent("k_win", context.rotate(k_win), self.local_reach),
+            cache.recent("v_win", v_win, self.local_reach),
+            self.gates(x).unflatten(2, (-1, 3)).sigmoid(),
+            compress_block=self.blocks.compress_block,
+            compress_stride=self.blocks.compress_stride,
+            select_block=self.blocks.select_block,
+            select_count=self.blocks.select_count,
+            window=self.window,
+            layout=context.layout,
+            backend=context.backend,
+        )
+        return self.out(out.flatten(2))
+
+    def pairs(self, length: int) -> float:
+        return self.blocks.pairs(length) + Band.window(self.window).pairs(length)
+
+    def finish_init(self, depth_scale: float) -> None:
+        super().finish_init(depth_scale)
+        for compressor in (self.compress_k, self.compress_v):
+            if compressor.down is not None:
+                nn.init.zeros_(compressor.down.weight)

@@ -1,0 +1,24 @@
+"""Sliding-window attention: the control that shows what the far branches of NSA and SBLA add."""
+
+from pydantic import PositiveInt, validate_call
+from torch import Tensor
+
+from skimlm.model.attention.base import Attention, Context
+from skimlm.model.cache import Buffers
+from skimlm.model.config import ModelConfig
+from skimlm.model.ops import Band, band_attention
+
+
+class Window(Attention):
+    @validate_call
+    def __init__(self, config: ModelConfig, *, window: PositiveInt) -> None:
+        super().__init__(config)
+        self.band, self.local_reach = Band.window(window), window - 1
+
+    def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
+        q, (k, v) = context.rotate(self.q(x)), self.kv(x)
+        k, v = cache.recent("k", context.rotate(k), self.local_reach), cache.recent("v", v, self.local_reach)
+        return self.out(band_attention(q, k, v, self.band, layout=context.layout, backend=context.backend).flatten(2))
+
+    def pairs(self, length: int) -> float:
+        return self.band.pairs(length)

@@ -1,0 +1,42 @@
+"""From settings to a decoder."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from hydra.utils import get_class
+
+from skimlm.errors import UserError
+from skimlm.model.attention.base import Attention
+from skimlm.model.config import ModelConfig
+from skimlm.model.decoder import Decoder
+from skimlm.model.ops import Backend
+from skimlm.settings import explaining_settings
+
+OUR_ATTENTIONS = "skimlm.model.attention."
+
+
+def build_model(
+    config: ModelConfig,
+    attention: Mapping[str, Any],
+    vocab_size: int,
+    *,
+    backend: Backend = "auto",
+    seed: int = 0,
+    trust_code: bool = False,
+) -> Decoder:
+    """`attention` is a `_target_` and its settings. It may come from a stranger's checkpoint, so it is checked."""
+    settings = dict(attention)
+    target = str(settings.pop("_target_", None))
+    if not trust_code and not target.startswith(OUR_ATTENTIONS):
+        raise UserError(f"the attention {target} is not part of skimlm: pass trust_code=true to import and run it")
+    try:
+        kind = get_class(target)
+    except (ImportError, ValueError) as error:
+        raise UserError(
+            f"attention._target_={target} is not a class that can be imported: check its spelling"
+        ) from error
+    if not issubclass(kind, Attention):
+        raise UserError(f"attention._target_={target} must be a subclass of {OUR_ATTENTIONS}base.Attention")
+    with explaining_settings("attention"):
+        return Decoder(config, vocab_size, partial(kind, **settings), backend, seed)

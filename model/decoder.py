@@ -1,0 +1,113 @@
+"""A Llama-shaped decoder that takes its attention as an argument."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from skimlm.errors import UserError
+from skimlm.model.attention.base import Attention, Context, RMSNorm
+from skimlm.model.cache import Buffers, Cache
+from skimlm.model.config import ModelConfig
+from skimlm.model.ops import Backend, Layout
+from skimlm.model.rope import Rope
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gate = nn.Linear(config.dim, config.mlp_dim, bias=False)
+        self.up = nn.Linear(config.dim, config.mlp_dim, bias=False)
+        self.down = nn.Linear(config.mlp_dim, config.dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: ModelConfig, attention: Attention) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = RMSNorm(config.dim, config.norm_eps), attention
+        self.mlp_norm, self.mlp = RMSNorm(config.dim, config.norm_eps), SwiGLU(config)
+
+    def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), context, cache)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Decoder(nn.Module):
+    def __init__(
+        self,
+        config: ModelConfig,
+        vocab_size: int,
+        attention: Callable[[ModelConfig], Attention],
+        backend: Backend = "auto",
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self.config, self.backend, self.rope = config, backend, Rope(config.head_dim, config.rope_theta)
+        with torch.random.fork_rng(devices=[]):
+            self.embedding = nn.Embedding(vocab_size, config.dim)
+            self.layers = nn.ModuleList(Layer(config, attention(config)) for _ in range(config.layers))
+            self.norm = RMSNorm(config.dim, config.norm_eps)
+            self.head = nn.Linear(config.dim, vocab_size, bias=False)
+        if config.tie_embeddings:
+            self.head.weight = self.embedding.weight
+        self._init_weights(seed)
+
+    def forward(self, ids: Tensor, *, boundaries: Tensor | None = None, cache: Cache | None = None) -> Tensor:
+        """Logits, `[B, T, vocabulary]`. Attention does not reach back past a token where `boundaries` is true."""
+        return self.head(self.hidden_states(ids, boundaries=boundaries, cache=cache))
+
+    def hidden_states(self, ids: Tensor, *, boundaries: Tensor | None = None, cache: Cache | None = None) -> Tensor:
+        layout = self._layout(ids, boundaries, cache)
+        x = self.embedding(ids)
+        context = Context(layout, self.rope, self.rope.at(layout.positions, x.dtype), self.backend)
+        for index, layer in enumerate(self.layers):
+            x = layer(x, context, cache.layers[index] if cache else Buffers())
+        if cache:
+            cache.advance(layout)
+        return self.norm(x)
+
+    def new_cache(self, capacity: int | None = None) -> Cache:
+        return Cache(len(self.layers), capacity)
+
+    def attentions(self) -> Iterator[Attention]:
+        return (cast(Layer, layer).attention for layer in self.layers)
+
+    def check_length(self, length: int) -> None:
+        for attention in self.attentions():
+            attention.check_length(length)
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.weight.device
+
+    def _layout(self, ids: Tensor, boundaries: Tensor | None, cache: Cache | None) -> Layout:
+        if ids.ndim != 2 or not ids.numel():
+            raise UserError(f"ids must have the shape [batch, time] and at least one token, not {tuple(ids.shape)}")
+        if boundaries is not None and (boundaries.shape != ids.shape or boundaries.dtype != torch.bool):
+            raise UserError(f"boundaries must be a bool tensor with the shape of the ids, {tuple(ids.shape)}")
+        batch, tokens = ids.shape
+        self.check_length(tokens + (cache.length if cache else 0))
+        if cache:
+            return cache.layout(ids, boundaries)
+        return Layout.plain(batch, tokens, tokens, ids.device) if boundaries is None else Layout.packed(boundaries)
+
+    @torch.no_grad()
+    def _init_weights(self, seed: int) -> None:
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                # Seeding by name gives all attentions the same start in the weights that they share.
+                generator = torch.Generator(module.weight.device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+                std = 0.02 if name in ("embedding", "head") else (3 * module.weight.shape[1]) ** -0.5
+                module.weight.normal_(std=std, generator=generator)
+                if (bias := getattr(module, "bias", None)) is not None:
+                    bias.zero_()
+        depth_scale = (2 * len(self.layers)) ** -0.5
+        for layer in cast(Iterator[Layer], self.layers):
+            layer.attention.finish_init(depth_scale)
+            layer.mlp.down.weight.mul_(depth_scale)

@@ -1,0 +1,92 @@
+"""Decoding through the cache."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from skimlm.errors import UserError
+from skimlm.model.cache import Cache
+from skimlm.model.decoder import Decoder
+from skimlm.settings import Settings
+
+PREFILL_CHUNK = 8192
+
+
+class Sampling(Settings):
+    """The default is greedy."""
+
+    temperature: NonNegativeFloat = 0.0
+    top_k: PositiveInt | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+    def pick(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        logits = (logits.double() - logits.amax(-1, keepdim=True)) / self.temperature
+        if self.top_k is not None and self.top_k < logits.shape[-1]:
+            best = logits.topk(self.top_k)
+            logits = torch.full_like(logits, -math.inf).scatter(-1, best.indices, best.values)
+        probabilities = logits.softmax(-1)
+        if self.top_p < 1:
+            ranked, order = probabilities.sort(descending=True)
+            probabilities = probabilities.scatter(-1, order, ranked * (ranked.cumsum(-1) - ranked < self.top_p))
+        return torch.multinomial(probabilities, 1, generator=generator)[:, 0]
+
+
+def prefill(model: Decoder, prompts: Sequence[Sequence[int]], cache: Cache) -> Tensor:
+    """Feed prompts of any lengths into the cache, and return the logits that follow each, `[B, vocabulary]`."""
+    if not prompts or not all(len(prompt) for prompt in prompts):
+        raise UserError("there must be at least one prompt, and each needs at least one token")
+    length = max(map(len, prompts))
+    padding = [length - len(prompt) for prompt in prompts]
+    ids = torch.tensor(
+        [[0] * n + list(prompt) for n, prompt in zip(padding, prompts, strict=True)], device=model.device
+    )
+    boundaries = (torch.arange(length) == torch.tensor(padding)[:, None]).to(model.device)
+    for begin in range(0, length, PREFILL_CHUNK):
+        span = slice(begin, begin + PREFILL_CHUNK)
+        hidden = model.hidden_states(
+            ids[:, span], boundaries=boundaries[:, span] if any(padding) else None, cache=cache
+        )
+    return model.head(hidden[:, -1])
+
+
+@torch.inference_mode()
+def stream(
+    model: Decoder,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    sampling: Sampling | None = None,
+    stop_id: int | None = None,
+) -> Iterator[list[int | None]]:
+    """Yield the next token of every prompt, or None for those that have reached `stop_id`."""
+    sampling = sampling or Sampling()
+    model.check_length(max(map(len, prompts), default=0) + max_new_tokens - 1)
+    generator, cache = torch.Generator(model.device).manual_seed(sampling.seed), model.new_cache()
+    logits, stopped = prefill(model, prompts, cache), [False] * len(prompts)
+    for step in range(max_new_tokens):
+        picked = sampling.pick(logits, generator)
+        tokens = picked.tolist()
+        stopped = [done or token == stop_id for done, token in zip(stopped, tokens, strict=True)]
+        if all(stopped):
+            return
+        yield [None if done else token for done, token in zip(stopped, tokens, strict=True)]
+        if step + 1 < max_new_tokens:
+            logits = model(picked[:, None], cache=cache)[:, 0]
+
+
+def generate(
+    model: Decoder,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    sampling: Sampling | None = None,
+    stop_id: int | None = None,
+) -> list[list[int]]:
+    """The new tokens of each prompt, without `stop_id`."""
+    steps = list(stream(model, prompts, max_new_tokens, sampling, stop_id))
+    return [[token for step in steps if (token := step[row]) is not None] for row in range(len(prompts))]

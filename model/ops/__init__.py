@@ -1,0 +1,147 @@
+"""The attention ops. Tensors are `[batch, time, heads, dim]`.
+
+Without a `layout`, each row is one document and the queries are its last tokens. With one, the keys may have
+spare columns at the end, as a cache's do, unless they are a window's. Unseen keys and values must be finite.
+"""
+
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from skimlm.errors import UserError
+from skimlm.model.ops import reference
+from skimlm.model.ops.backend import Backend, resolve_backend
+from skimlm.model.ops.geometry import Band, Blocks, Layout
+
+__all__ = ["Backend", "Band", "Blocks", "Layout", "band_attention", "dense_attention", "nsa_attention", "select_blocks"]
+
+
+def dense_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, layout: Layout | None = None, backend: Backend = "auto"
+) -> Tensor:
+    """Causal attention: SDPA wherever it needs no mask, and the band op elsewhere."""
+    _check_heads(q, k, v)
+    fused = resolve_backend(backend, q.device) == "fused"
+    length = k.shape[1] if layout is None else layout.plain_length
+    if length != q.shape[1] and (length is None or q.shape[1] > 1 or fused):
+        return band_attention(q, k, v, Band(), layout=layout, backend=backend)
+    q, k, v = (x.transpose(1, 2) for x in (q, k[:, :length], v[:, :length]))
+    if not q.is_cuda:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True).transpose(1, 2)
+    generation = torch.cuda.get_device_capability(q.device)[0]
+    if q.element_size() > 2 or generation < 8:  # SDPA would fall back to a T×T tensor for grouped heads
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    order = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    if generation >= 9 and q.shape[2] > 1:
+        order = [SDPBackend.CUDNN_ATTENTION, *order]
+    with sdpa_kernel(order, set_priority=True):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True).transpose(1, 2)
+
+
+def band_attention(
+    q: Tensor, k: Tensor, v: Tensor, band: Band, *, layout: Layout | None = None, backend: Backend = "auto"
+) -> Tensor:
+    """Attention over the run of keys that `band` gives each query. A query that sees none gets 0."""
+    _check_heads(q, k, v)
+    layout = _layout_or_plain(layout, q, max(k.shape[1], q.shape[1]) if band.block == 1 else q.shape[1])
+    _check_key_count("k", k, band, layout)
+    return _path(backend, q).band_attention(q, _not_empty(k), _not_empty(v), band, layout)
+
+
+def nsa_attention(
+    q: Tensor,
+    k_cmp: Tensor,
+    v_cmp: Tensor,
+    k_slc: Tensor,
+    v_slc: Tensor,
+    k_win: Tensor,
+    v_win: Tensor,
+    gates: Tensor,
+    *,
+    compress_block: int,
+    compress_stride: int,
+    select_block: int,
+    select_count: int,
+    window: int,
+    backend: Backend = "auto",
+    layout: Layout | None = None,
+) -> Tensor:
+    """Native Sparse Attention: the gated sum of the compressed, selected and window branches.
+
+    The compressed keys are already rotated, and `gates`, `[B, T, H, 3]`, have been through the sigmoid.
+    """
+    blocks = Blocks(compress_block, compress_stride, select_block, select_count)
+    blocks.check()
+    if window < 1:
+        raise UserError(f"window={window} must be at least 1")
+    if gates.shape != (*q.shape[:3], 3):
+        raise UserError(f"gates must have the shape {(*q.shape[:3], 3)}, not {tuple(gates.shape)}")
+    layout = _layout_or_plain(layout, q, max(k_slc.shape[1], q.shape[1]))
+    branches = ("k_cmp", k_cmp, v_cmp, blocks.compressed), ("k_slc", k_slc, v_slc, Band())
+    for name, k, v, band in (*branches, ("k_win", k_win, v_win, Band.window(window))):
+        _check_heads(q, k, v)
+        _check_key_count(name, k, band, layout)
+        if v.shape[2:] != v_slc.shape[2:]:
+            raise UserError(f"the branches' values differ in heads or size: {tuple(v.shape)} and {tuple(v_slc.shape)}")
+    kv = [_not_empty(k_cmp), _not_empty(v_cmp), k_slc, v_slc, k_win, v_win]
+    return _path(backend, q).nsa_attention(q, kv, gates, blocks, window, layout)
+
+
+def select_blocks(
+    q: Tensor, k_cmp: Tensor, blocks: Blocks, *, layout: Layout | None = None, backend: Backend = "auto"
+) -> Tensor:
+    """The blocks that `nsa_attention` reads, `[B, T, KH, select_count]`: in rising order, then -1 where unused."""
+    blocks.check()
+    _check_heads(q, k_cmp, k_cmp)
+    layout = _layout_or_plain(layout, q, q.shape[1])
+    _check_key_count("k_cmp", k_cmp, blocks.compressed, layout)
+    far = _path(backend, q).far_blocks(q, _not_empty(k_cmp), blocks, layout).sort().values
+    own = (layout.positions // blocks.select_block)[..., None, None].expand(*far.shape[:3], 1)
+    every = torch.arange(blocks.select_count, device=q.device)
+    return torch.where(far[..., :1] < 0, torch.where(every <= own, every, -1), torch.cat([far, own - 1, own], -1))
+
+
+def _path(backend: Backend, q: Tensor) -> ModuleType:
+    if resolve_backend(backend, q.device) == "reference":
+        return reference
+    from skimlm.model.ops.kernels import fused
+
+    return fused
+
+
+def _not_empty(x: Tensor) -> Tensor:
+    """Inputs shorter than a block have no pooled key. An unseen one keeps their gradients flowing, as zeros."""
+    return x if x.shape[1] else F.pad(x, (0, 0, 0, 0, 0, 1))
+
+
+def _layout_or_plain(layout: Layout | None, q: Tensor, length: int) -> Layout:
+    if layout is None:
+        return Layout.plain(len(q), q.shape[1], length, q.device)
+    if layout.positions.shape != q.shape[:2]:
+        raise UserError(f"the layout covers {tuple(layout.positions.shape)} tokens, but q has {tuple(q.shape[:2])}")
+    return layout
+
+
+def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if not (q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]):
+        shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
+        raise UserError(f"q, k and v must be [B, T, H, D], [B, S, KH, D] and [B, S, KH, E], not {shapes}")
+    if not q.numel():
+        raise UserError(f"q is empty, with the shape {tuple(q.shape)}: pass at least one token")
+    if q.shape[2] % k.shape[2]:
+        raise UserError(f"{q.shape[2]} query heads cannot be shared evenly among {k.shape[2]} KV heads")
+    if not (q.dtype == k.dtype == v.dtype and q.device == k.device == v.device):
+        kinds = ", ".join(f"{x.dtype} on {x.device}" for x in (q, k, v))
+        raise UserError(f"q, k and v must share one dtype and device, not {kinds}")
+
+
+def _check_key_count(name: str, k: Tensor, band: Band, layout: Layout) -> None:
+    queries = layout.positions.shape[1]
+    needed = band.key_count(layout.plain_length or queries)
+    if band.trailing:
+        needed = min(needed, queries + band.units - 1)
+    if k.shape[1] < needed:
+        raise UserError(f"{name} has {k.shape[1]} keys, but these queries need {needed}")

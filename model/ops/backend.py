@@ -1,0 +1,46 @@
+"""Choosing between the PyTorch path and the Triton path."""
+
+import os
+from importlib.util import find_spec
+from typing import Literal
+
+import torch
+
+from skimlm.errors import UserError
+
+Backend = Literal["auto", "reference", "fused"]
+
+_HAS_TRITON = find_spec("triton") is not None
+
+
+def why_not_fused(device: torch.device) -> str | None:
+    """What keeps the Triton kernels off this device, if anything."""
+    if device.type != "cuda" and not (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+        return f"the Triton kernels need a CUDA GPU, and the device is {device.type}"
+    if not _HAS_TRITON:
+        return "Triton is not installed"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return "the Triton kernels need compute capability 8.0 or later, and this card is older"
+    if device.type == "cuda" and torch.are_deterministic_algorithms_enabled():
+        return "deterministic algorithms are on, and the Triton kernels add gradients in no fixed order"
+    return None
+
+
+def resolve_backend(backend: Backend, device: torch.device) -> Literal["reference", "fused"]:
+    match backend:
+        case "reference":
+            return "reference"
+        case "auto":
+            return "fused" if device.type == "cuda" and not why_not_fused(device) else "reference"
+        case "fused":
+            if reason := why_not_fused(device):
+                raise UserError(f"backend=fused cannot run: {reason}; use backend=reference")
+            return "fused"
+    raise UserError(f"backend={backend} is unknown: use auto, reference or fused")
+
+
+def describe_backend(backend: Backend, device: torch.device) -> str:
+    if resolve_backend(backend, device) == "fused":
+        return "fused (Triton)"
+    reason = why_not_fused(device) if backend == "auto" else None
+    return "reference (PyTorch)" + (f": {reason}" if reason else "")

@@ -1,0 +1,1 @@
+"""The Triton path. Nothing outside this package imports Triton."""

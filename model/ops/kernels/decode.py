@@ -1,0 +1,82 @@
+"""The second of a decoding step's two launches. The first is `band_forward`, with the keys split among programs.
+
+A program serves one group of one token.
+"""
+
+import triton
+import triton.language as tl
+
+from skimlm.model.ops.kernels import selection, softmax
+from skimlm.model.ops.kernels.band import attend_columns, load_keys
+from skimlm.model.ops.kernels.far import gated_sum
+from skimlm.model.ops.kernels.rows import LOG2E, band_columns, kernel, load_rows, padded, store_rows
+
+
+@triton.jit
+def _merge_splits(Parts, PartLse, M: tl.constexpr, SPLITS: tl.constexpr, SHAPE: tl.constexpr):
+    rows, live = tl.program_id(0) * SHAPE.G + tl.arange(0, M), tl.arange(0, M) < SHAPE.G
+    out, top, mass = softmax.start(M, SHAPE)
+    out, top, mass = softmax.absorb_parts(out, top, mass, Parts, PartLse, rows, live, SPLITS, SHAPE)
+    out, lse = softmax.finish(out, top, mass)
+    return rows, live, out, lse
+
+
+@kernel
+def band_decode(Parts, PartLse, Out, SHAPE: tl.constexpr, SPLITS: tl.constexpr):
+    rows, live, out, _ = _merge_splits(Parts, PartLse, padded(SHAPE.G, 1), SPLITS, SHAPE)
+    store_rows(Out, rows, live, SHAPE.E, out)
+
+
+@triton.jit
+def _attend_band(q, K, V, Positions, Starts, b, t, h, T, S, SHAPE: tl.constexpr, BAND: tl.constexpr, N: tl.constexpr):
+    first, stop = band_columns(Positions, Starts, b, t + tl.zeros((q.shape[0],), tl.int32), T, S, BAND)
+    out, top, mass = softmax.start(q.shape[0], SHAPE)
+    key_row, low, high = b * S * SHAPE.KH + h, tl.min(first), tl.max(stop)
+    return attend_columns(out, top, mass, q, K, V, key_row, first, stop, low, high, None, None, SHAPE, N)
+
+
+@kernel
+def nsa_decode(
+    Q, KSelected, VSelected, KWindow, VWindow, Gates, Positions, Starts, Parts, PartLse, Products, Picks, Out,
+    T, S, C, window_keys,
+    SHAPE: tl.constexpr, BLOCKS: tl.constexpr, NEAR: tl.constexpr, WINDOW: tl.constexpr, SPLITS: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """Picks blocks, M at a time, from the compressed branch's saved `Products`, and runs the other two branches."""
+    COUNT: tl.constexpr = BLOCKS.select_count - 2
+    token, h = tl.program_id(0) // SHAPE.KH, tl.program_id(0) % SHAPE.KH
+    b, t, start = token // T, token % T, tl.load(Starts + token).to(tl.int32)
+    last = selection.candidates_end(tl.load(Positions + token).to(tl.int32), BLOCKS)
+
+    heads, real, _, lse = _merge_splits(Parts, PartLse, padded(SHAPE.G, 1), SPLITS, SHAPE)
+    best = selection.no_picks(1, BLOCKS)
+    for begin in range(1, last, M):
+        j = begin + tl.arange(0, M)[:, None]
+        scores = tl.zeros((M, heads.shape[0]), tl.float32)
+        for phase in tl.static_range(selection.phase_count(BLOCKS)):
+            key, shared = selection.overlapping(j, phase, BLOCKS)
+            key += start // BLOCKS.compress_stride
+            mask = (j < last) & (key < C) & real[None, :]
+            products = tl.load(Products + heads.to(tl.int64)[None, :] * C + key, mask=mask, other=float("-inf"))
+            scores += shared * tl.exp2(products * (LOG2E * SHAPE.D**-0.5) - lse[None, :])
+        best = selection.keep_best(best, tl.sum(scores, 1, keep_dims=True), j, j < last)
+    # The picks pass through memory, where a loop can index them and fetch their keys ahead.
+    Picks += tl.program_id(0) * COUNT
+    slot = tl.arange(0, best.shape[0])[:, None]
+    tl.store(Picks + slot, start + selection.picked_blocks(best) * BLOCKS.select_block, mask=slot < COUNT)
+    tl.debug_barrier()
+
+    rows, live, compressed, _ = _merge_splits(Parts, PartLse, padded(SHAPE.G), SPLITS, SHAPE)
+    q = load_rows(Q, rows, live, SHAPE.D)
+    out, top, mass = _attend_band(q, KSelected, VSelected, Positions, Starts, b, t, h, T, S, SHAPE, NEAR, N)
+    for far in range(0, tl.where(last > 0, COUNT * BLOCKS.select_block, 0), N):
+        at = far + tl.arange(0, N)
+        is_key = at < COUNT * BLOCKS.select_block
+        columns = tl.load(Picks + at // BLOCKS.select_block, mask=is_key, other=S) + at % BLOCKS.select_block
+        k, v = load_keys(KSelected, VSelected, b * S * SHAPE.KH + h, columns, S, SHAPE)
+        far_products = tl.where(is_key[None, :], tl.dot(q, k.T, input_precision=SHAPE.precision), float("-inf"))
+        out, top, mass = softmax.absorb(out, top, mass, far_products, v, SHAPE)
+    selected, _ = softmax.finish(out, top, mass)
+    out, top, mass = _attend_band(q, KWindow, VWindow, Positions, Starts, b, t, h, T, window_keys, SHAPE, WINDOW, N)
+    window, _ = softmax.finish(out, top, mass)
+    store_rows(Out, rows, live, SHAPE.E, gated_sum(Gates, rows, live, compressed, selected, window))

@@ -1,0 +1,113 @@
+"""NSA's far blocks, key-major: a program holds a block and gathers the queries that picked it.
+
+A *pair* is one pick of one group, numbered `group * far_count + slot`. `Owners` holds the pairs' blocks in sorted
+order and `Order` the pairs. Each program takes the next PAIRS of them, so its work is the same whatever was picked.
+A block of more than N keys is cut into pieces along the second grid axis.
+"""
+
+import triton
+import triton.language as tl
+
+from skimlm.model.ops.kernels import softmax
+from skimlm.model.ops.kernels.rows import NEVER, kernel, load_rows, store_rows
+
+
+@triton.jit
+def _segment(Owners, pair_count, PAIRS: tl.constexpr):
+    at = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
+    return tl.load(Owners + at, mask=at < pair_count, other=NEVER), tl.program_id(0) * PAIRS
+
+
+@triton.jit
+def _block_rows(owner, B, S, SHAPE: tl.constexpr, BLOCKS: tl.constexpr, N: tl.constexpr):
+    inside = tl.program_id(1) * N + tl.arange(0, N)
+    column = owner % (B * S) + inside
+    return column * SHAPE.KH + owner // (B * S), (inside < BLOCKS.select_block) & (column < B * S)
+
+
+@triton.jit
+def _queries(Order, packed, end, SHAPE: tl.constexpr, BLOCKS: tl.constexpr):
+    live = packed < end * SHAPE.G
+    pair = tl.load(Order + packed // SHAPE.G, mask=live, other=0).to(tl.int32)
+    return pair, pair // (BLOCKS.select_count - 2) * SHAPE.G + packed % SHAPE.G, live
+
+
+@kernel
+def far_forward(
+    Q, K, V, Owners, Order, Parts, PartLse, B, S, pair_count,
+    SHAPE: tl.constexpr, BLOCKS: tl.constexpr, PAIRS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """A finished partial result for each pair and piece."""
+    owners, begin = _segment(Owners, pair_count, PAIRS)
+    owner = tl.min(owners)
+    while owner < NEVER:
+        end = begin + tl.sum((owners == owner).to(tl.int32))
+        key_rows, real = _block_rows(owner, B, S, SHAPE, BLOCKS, N)
+        k, v = load_rows(K, key_rows, real, SHAPE.D), load_rows(V, key_rows, real, SHAPE.E)
+        for at in range(begin * SHAPE.G, end * SHAPE.G, M):
+            packed = at + tl.arange(0, M)
+            pair, rows, live = _queries(Order, packed, end, SHAPE, BLOCKS)
+            products = tl.dot(load_rows(Q, rows, live, SHAPE.D), k.T, input_precision=SHAPE.precision)
+            if BLOCKS.select_block % N != 0:
+                products = tl.where(real[None, :], products, float("-inf"))
+            out, lse = softmax.attend_once(products, v, SHAPE)
+            parts = (pair * tl.num_programs(1) + tl.program_id(1)) * SHAPE.G + packed % SHAPE.G
+            store_rows(Parts, parts, live, SHAPE.E, out)
+            tl.store(PartLse + parts, lse, mask=live)
+        begin, owner = end, tl.min(tl.where(owners > owner, owners, NEVER))
+
+
+@kernel
+def far_backward(
+    Q, K, V, Owners, Order, Lse, DOut, Delta, DQ, DK, DV, B, S, pair_count,
+    SHAPE: tl.constexpr, BLOCKS: tl.constexpr, PAIRS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """Adds to all three gradients, which are float32."""
+    owners, begin = _segment(Owners, pair_count, PAIRS)
+    owner = tl.min(owners)
+    while owner < NEVER:
+        end = begin + tl.sum((owners == owner).to(tl.int32))
+        key_rows, real = _block_rows(owner, B, S, SHAPE, BLOCKS, N)
+        k, v = load_rows(K, key_rows, real, SHAPE.D), load_rows(V, key_rows, real, SHAPE.E)
+        dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
+        for at in range(begin * SHAPE.G, end * SHAPE.G, M):
+            _, rows, live = _queries(Order, at + tl.arange(0, M), end, SHAPE, BLOCKS)
+            q, dout, lse, delta = softmax.load_query_side(Q, DOut, Lse, Delta, rows, live, SHAPE)
+            products = tl.dot(k, q.T, input_precision=SHAPE.precision)
+            if BLOCKS.select_block % N != 0:
+                products = tl.where(real[:, None], products, float("-inf"))
+            dk, dv, dscores = softmax.key_gradients(dk, dv, products, q, v, dout, lse, delta, SHAPE)
+            dq = tl.dot(dscores.T, k, input_precision=SHAPE.precision)
+            store_rows(DQ, rows, live, SHAPE.D, dq * SHAPE.D**-0.5, ADD=True)
+        store_rows(DK, key_rows, real, SHAPE.D, dk * SHAPE.D**-0.5, ADD=True)
+        store_rows(DV, key_rows, real, SHAPE.E, dv, ADD=True)
+        begin, owner = end, tl.min(tl.where(owners > owner, owners, NEVER))
+
+
+@triton.jit
+def gated_sum(Gates, rows, live, compressed, selected, window):
+    Gates += rows.to(tl.int64) * 3
+    out = tl.load(Gates, mask=live, other=0).to(tl.float32)[:, None] * compressed
+    out += tl.load(Gates + 1, mask=live, other=0).to(tl.float32)[:, None] * selected
+    return out + tl.load(Gates + 2, mask=live, other=0).to(tl.float32)[:, None] * window
+
+
+@kernel
+def combine_branches(
+    Compressed, Selected, Lse, Window, Parts, PartLse, Gates, Positions, Out, T,
+    SHAPE: tl.constexpr, BLOCKS: tl.constexpr, PARTS: tl.constexpr, M: tl.constexpr,
+):  # fmt: skip
+    """Folds the far parts into `Selected` and `Lse`, which hold the near blocks' result, then applies the gates."""
+    rows = tl.program_id(0) * M + tl.arange(0, M)
+    live = rows < T * (SHAPE.KH * SHAPE.G)
+    position = tl.load(Positions + rows // (SHAPE.KH * SHAPE.G), mask=live, other=0)
+    has_far = position >= BLOCKS.select_count * BLOCKS.select_block
+    out, top = load_rows(Selected, rows, live, SHAPE.E).to(tl.float32), tl.load(Lse + rows, mask=live, other=0)
+    mass = tl.full((M,), 1.0, tl.float32)
+    out, top, mass = softmax.absorb_parts(out, top, mass, Parts, PartLse, rows, has_far, PARTS, SHAPE)
+    selected, lse = softmax.finish(out, top, mass)
+    tl.debug_barrier()  # a value may be loaded by several threads, and all must have it before one overwrites it
+    store_rows(Selected, rows, has_far, SHAPE.E, selected)
+    tl.store(Lse + rows, lse, mask=has_far)
+    compressed, window = load_rows(Compressed, rows, live, SHAPE.E), load_rows(Window, rows, live, SHAPE.E)
+    store_rows(Out, rows, live, SHAPE.E, gated_sum(Gates, rows, live, compressed, selected, window))

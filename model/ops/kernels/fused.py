@@ -1,0 +1,163 @@
+"""The Triton path behind the ops. It is registered with `torch.library`, so `torch.compile` keeps one graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from skimlm.errors import UserError
+from skimlm.model.ops.geometry import Band, Blocks, Layout
+from skimlm.model.ops.kernels import launch
+
+DECODE_TOKENS = 4  # up to this many queries in a row, sharing out the keys beats tiling the queries
+MAX_HEAD_SIZE = 256
+MAX_GROUP = 128
+
+
+def band_attention(q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout) -> Tensor:
+    q, k, v = _checked(q, k, v)
+    if _is_decoding(q, k, v):
+        return _band_decode(q, k, v, *_places(layout), list(band))
+    return _band(q, k, v, *_places(layout), list(band))[0]
+
+
+def nsa_attention(q: Tensor, kv: list[Tensor], gates: Tensor, blocks: Blocks, window: int, layout: Layout) -> Tensor:
+    q, *kv = _checked(q, *kv)
+    if _is_decoding(q, *kv, gates):
+        return _nsa_decode(q, kv, gates.contiguous(), *_places(layout), list(blocks), window)
+    return _nsa(q, kv, gates.contiguous(), *_places(layout), list(blocks), window)[0]
+
+
+@torch.no_grad()
+def far_blocks(q: Tensor, k_cmp: Tensor, blocks: Blocks, layout: Layout) -> Tensor:
+    (q, k_cmp), layout = _checked(q, k_cmp), Layout(*_places(layout))
+    key_count = (k_cmp.shape[1] + 1) * blocks.compress_stride + blocks.compress_block
+    far = layout.positions.new_empty(*q.shape[:2], k_cmp.shape[2], blocks.far_count)
+    with torch.cuda.device_of(q):
+        lse = launch.band_forward(q, k_cmp, k_cmp, blocks.compressed, layout).lse
+        for chunk in launch.chunks(q, k_cmp[:, :1].expand(-1, key_count, -1, -1), blocks):
+            here = Layout(layout.positions[chunk], layout.starts[chunk])
+            owners = launch.pick_owners(q[chunk], k_cmp[chunk[0]], lse[chunk], blocks, here, key_count)
+            far[chunk] = (owners % key_count - here.starts[..., None, None]) // blocks.select_block
+    return far.masked_fill_(layout.positions[..., None, None] < blocks.sparse_from, -1)
+
+
+def _checked(*tensors: Tensor) -> list[Tensor]:
+    q = tensors[0]
+    if q.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise UserError(f"the Triton kernels take bfloat16, float16 and float32, not {q.dtype}: use backend=reference")
+    for x in tensors:
+        if x.shape[3] > MAX_HEAD_SIZE or q.shape[2] > MAX_GROUP * x.shape[2] or x.numel() >= x.shape[3] << 30:
+            raise UserError(
+                f"the Triton kernels take head sizes up to {MAX_HEAD_SIZE}, groups up to {MAX_GROUP} and fewer than "
+                f"2^30 heads in a tensor, not the shape {tuple(x.shape)}: use backend=reference"
+            )
+    return [x.contiguous() for x in tensors]
+
+
+def _places(layout: Layout) -> tuple[Tensor, Tensor]:
+    return layout.positions.contiguous(), layout.starts.contiguous()
+
+
+def _is_decoding(*tensors: Tensor) -> bool:
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    return tensors[0].shape[1] <= DECODE_TOKENS and not needs_gradient
+
+
+def _like_output(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+@custom_op("skimlm::band", mutates_args=())
+def _band(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, starts: Tensor, band: list[int]) -> tuple[Tensor, Tensor]:
+    with torch.cuda.device_of(q):
+        return launch.band_forward(q, k, v, Band(*band), Layout(positions, starts))[3:]
+
+
+@custom_op("skimlm::band_backward", mutates_args=())
+def _band_backward(dout: Tensor, saved: list[Tensor], band: list[int]) -> list[Tensor]:
+    q, k, v, positions, starts, out, lse = saved
+    branch, layout, dq = launch.Branch(k, v, Band(*band), out, lse), Layout(positions, starts), torch.empty_like(q)
+    with torch.cuda.device_of(q):
+        delta = launch.band_query_gradient(q, branch, layout, dout, dq)
+        return [dq, *launch.band_key_gradients(q, branch, layout, dout, delta, q.dtype)]
+
+
+@custom_op("skimlm::band_decode", mutates_args=())
+def _band_decode(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, starts: Tensor, band: list[int]) -> Tensor:
+    with torch.cuda.device_of(q):
+        return launch.band_decode(q, k, v, Band(*band), Layout(positions, starts))
+
+
+@custom_op("skimlm::nsa", mutates_args=())
+def _nsa(
+    q: Tensor, kv: list[Tensor], gates: Tensor, positions: Tensor, starts: Tensor, blocks: list[int], window: int
+) -> list[Tensor]:
+    with torch.cuda.device_of(q):
+        out, branches, *plan = launch.nsa_forward(q, kv, gates, Blocks(*blocks), window, Layout(positions, starts))
+    return [out, *(x for branch in branches for x in (branch.out, branch.lse)), *plan]
+
+
+@custom_op("skimlm::nsa_backward", mutates_args=())
+def _nsa_backward(dout: Tensor, saved: list[Tensor], blocks: list[int], window: int) -> list[Tensor]:
+    (q, *kv, gates, positions, starts), (*results, owners, order), sizes = saved[:10], saved[10:], Blocks(*blocks)
+    branches = [
+        launch.Branch(*x) for x in zip(kv[::2], kv[1::2], sizes.bands(window), results[::2], results[1::2], strict=True)
+    ]
+    with torch.cuda.device_of(q):
+        return launch.nsa_backward(q, branches, gates, owners, order, sizes, Layout(positions, starts), dout)
+
+
+@custom_op("skimlm::nsa_decode", mutates_args=())
+def _nsa_decode(
+    q: Tensor, kv: list[Tensor], gates: Tensor, positions: Tensor, starts: Tensor, blocks: list[int], window: int
+) -> Tensor:
+    with torch.cuda.device_of(q):
+        return launch.nsa_decode(q, kv, gates, Blocks(*blocks), window, Layout(positions, starts))
+
+
+@_nsa.register_fake
+def _(
+    q: Tensor, kv: list[Tensor], gates: Tensor, positions: Tensor, starts: Tensor, blocks: list[int], window: int
+) -> list[Tensor]:
+    pairs = (*q.shape[:2], kv[0].shape[2], Blocks(*blocks).far_count)
+    results = [x for _ in range(3) for x in _like_output(q, kv[3])]
+    return [
+        _like_output(q, kv[3])[0],
+        *results,
+        q.new_empty(pairs, dtype=torch.int32),
+        q.new_empty(pairs, dtype=torch.int64),
+    ]
+
+
+_band.register_fake(lambda q, k, v, *_: _like_output(q, v))
+_band_decode.register_fake(lambda q, k, v, *_: _like_output(q, v)[0])
+_nsa_decode.register_fake(lambda q, kv, *_: _like_output(q, kv[3])[0])
+_band_backward.register_fake(lambda dout, saved, *_: [torch.empty_like(x) for x in saved[:3]])
+_nsa_backward.register_fake(lambda dout, saved, *_: [torch.empty_like(x) for x in saved[:8]])
+
+
+def _save_band(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.band = inputs[5]
+
+
+def _band_gradients(ctx: Any, dout: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+    return *_band_backward(dout.contiguous(), list(ctx.saved_tensors), ctx.band), None, None, None
+
+
+def _save_nsa(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    q, kv, gates, positions, starts, ctx.blocks, ctx.window = inputs
+    ctx.save_for_backward(q, *kv, gates, positions, starts, *output[1:])
+
+
+def _nsa_gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    dq, *dkv, dgates = _nsa_backward(grads[0].contiguous(), list(ctx.saved_tensors), ctx.blocks, ctx.window)
+    return dq, dkv, dgates, None, None, None, None
+
+
+_band.register_autograd(_band_gradients, setup_context=_save_band)
+_nsa.register_autograd(_nsa_gradients, setup_context=_save_nsa)

@@ -1,0 +1,60 @@
+"""Tile sizes. They depend on the heads and the card, never on a length, so nothing is tuned during a run."""
+
+import functools
+import json
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from skimlm.model.ops.kernels.rows import Shape, padded
+from skimlm.paths import cache_folder
+
+
+class Tile(NamedTuple):
+    M: int  # query rows
+    N: int  # keys, or blocks
+    num_warps: int
+    num_stages: int
+
+    def options(self) -> dict[str, int]:
+        # The softmax relies on fused multiply-adds for its speed, and Triton plans to turn them off by default.
+        return self._asdict() | {"enable_fp_fusion": True}
+
+
+# By the bytes in a padded query or value: up to 128 (64 in bf16), 256, 512 and 1,024.
+# All of them fit 99 KB of shared memory, which is what consumer cards have.
+DEFAULTS = {
+    "band_forward": (Tile(128, 64, 4, 3), Tile(128, 64, 8, 2), Tile(64, 32, 4, 2), Tile(16, 16, 4, 2)),
+    "band_splits": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 2), Tile(16, 16, 4, 2)),
+    "band_query_gradient": (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2), Tile(16, 16, 4, 2)),
+    "band_key_gradients": (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3), Tile(32, 32, 8, 2), Tile(16, 16, 4, 1)),
+    "block_scores": (Tile(128, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 32, 4, 2), Tile(32, 16, 4, 2)),
+    "pick_blocks": (Tile(32, 32, 1, 1),) * 4,
+    "far_forward": (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(32, 32, 4, 2), Tile(16, 16, 4, 2)),
+    "far_backward": (Tile(64, 64, 4, 3), Tile(32, 64, 8, 3), Tile(16, 32, 8, 2), Tile(16, 16, 4, 1)),
+    "nsa_decode": (Tile(1024, 128, 8, 3), Tile(1024, 64, 8, 3), Tile(1024, 32, 8, 2), Tile(1024, 16, 8, 2)),
+}
+
+
+def tile_for(kernel: str, shape: Shape, like: torch.Tensor) -> Tile:
+    if like.is_cuda and (tile := tuned_tiles(like.device).get(tuning_key(kernel, shape, like.dtype))):
+        return tile
+    row_bytes = padded(max(shape.D, shape.E)) * like.element_size()
+    return DEFAULTS[kernel][max(int(math.log2(row_bytes // 32)) - 2, 0)]
+
+
+def tuning_key(kernel: str, shape: Shape, dtype: torch.dtype) -> str:
+    return f"{kernel} {shape.G}/{shape.D}/{shape.E} {dtype} {shape.precision}"
+
+
+def tuned_file(device: torch.device) -> Path:
+    return cache_folder() / "tiles" / f"{torch.cuda.get_device_name(device).replace('/', '-')}.json"
+
+
+@functools.cache
+def tuned_tiles(device: torch.device) -> dict[str, Tile]:
+    """What the benchmark's `tune=true` found fastest on this kind of card."""
+    file = tuned_file(device)
+    return {key: Tile(*tile) for key, tile in json.loads(file.read_text()).items()} if file.exists() else {}

@@ -1,0 +1,1 @@
+"""Commands: config in, calls out."""

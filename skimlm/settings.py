@@ -1,0 +1,33 @@
+"""The base of every group of settings: typed, frozen and closed to unknown keys."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from skimlm.errors import UserError
+
+
+class Settings(BaseModel):
+    # Numbers may stand for text, because the command line reads a folder or a column named 2024 as one.
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+@contextmanager
+def explaining_settings(*section: str) -> Iterator[None]:
+    """Turn a failed validation into one line that names the setting as it is typed."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join([*section, *(part for part in first["loc"] if isinstance(part, str) and "[" not in part)])
+        match first["type"]:
+            case "value_error":
+                message = str(first["ctx"]["error"])
+            case "extra_forbidden" | "unexpected_keyword_argument":
+                message = f"{key} is not a setting: remove it, or see --help"
+            case "missing" | "missing_keyword_only_argument":
+                message = f"{key} is missing: add +{key}=VALUE"
+            case _:
+                message = f"{key}={first['input']} is not allowed: {first['msg'].replace('Input', 'it', 1)}"
+        raise UserError(message) from None

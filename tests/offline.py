@@ -1,0 +1,88 @@
+"""Compiles the kernels for a card that is not here, through Triton's own launch path.
+
+    python -m tests.offline 90 16/4/64 bfloat16
+
+prints what decides each kernel's speed. The tensors are on the meta device, so a host sync would be an error.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from skimlm.model.ops import Band, Blocks, Layout
+from skimlm.model.ops.kernels import launch
+
+PAPER = Blocks(32, 16, 64, 16)
+INSTRUCTIONS = {"wgmma": "wgmma.mma_async", "mma": "mma.sync", "async_loads": "cp.async.c", "wide_atomics": ".v4.f32"}
+
+
+def pretend_card(arch):
+    """Makes launches compile and stop. Returns the list that they are recorded in."""
+    target, launches, run = GPUTarget("cuda", arch, 32), [], triton.JITFunction.run
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        start = time.perf_counter()
+        launches.append((run(self, *args, grid=grid, warmup=True, **kwargs), grid, time.perf_counter() - start))
+
+    triton.JITFunction.run = compile_only
+    return launches
+
+
+def launch_all(shape, dtype, batch, length, blocks=PAPER):
+    heads, kv_heads, dim, value_dim = (*shape, shape[2])[:4]
+
+    def empty(*size):
+        return torch.empty(batch, *size, dtype=dtype, device="meta")
+
+    counts = max(blocks.compressed.key_count(length), 1), length, length
+    kv = [empty(count, kv_heads, size) for count in counts for size in (dim, value_dim)]
+    q, gates = empty(length, heads, dim), empty(length, heads, 3)
+    layout = Layout.plain(batch, length, length, q.device)
+    out, branches, *plan = launch.nsa_forward(q, kv, gates, blocks, 512, layout)
+    launch.nsa_backward(q, branches, gates, *plan, blocks, layout, out)
+    delta = launch.band_query_gradient(q, branches[2], layout, out, q)
+    launch.band_key_gradients(q, branches[2], layout, out, delta, dtype)
+
+    q, gates, layout = empty(1, heads, dim), empty(1, heads, 3), Layout.plain(batch, 1, length, q.device)
+    launch.nsa_decode(q, kv, gates, blocks, 512, layout)
+    launch.band_decode(q, *kv[4:], Band.window(512), layout)
+
+
+def describe(built):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(built.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+    counts = {name: built.asm["ptx"].count(text) for name, text in INSTRUCTIONS.items()}
+    return dict(kernel=built.name, registers=registers, stack=stack, shared=built.metadata.shared, **counts)
+
+
+def main(arch, shape, dtype, *lengths):
+    """One JSON line for each distinct binary, with the length that first needed it and its largest grid."""
+    launches, reports = pretend_card(int(arch)), {}
+    for length in map(int, lengths or [8192]):
+        launch_all([int(size) for size in shape.split("/")], getattr(torch, dtype), 2, length)
+        for built, grid, seconds in launches:
+            if built.hash not in reports:
+                reports[built.hash] = describe(built) | dict(seconds=round(seconds, 1), length=length, grid=[1, 1])
+            report = reports[built.hash]
+            report["grid"] = [max(sides) for sides in zip(report["grid"], (*grid, 1), strict=False)]
+        launches.clear()
+    for report in reports.values():
+        print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
