@@ -11,7 +11,7 @@ from torch import Tensor
 from skimlm.errors import UserError
 from skimlm.model.cache import Cache
 from skimlm.model.decoder import Decoder
-from skimlm.settings import Settings
+from skimlm.settings import Seed, Settings
 
 PREFILL_CHUNK = 8192
 
@@ -22,7 +22,7 @@ class Sampling(Settings):
     temperature: NonNegativeFloat = 0.0
     top_k: PositiveInt | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    seed: Seed = 0
 
     def pick(self, logits: Tensor, generator: torch.Generator) -> Tensor:
         if self.temperature == 0:

@@ -1,5 +1,6 @@
-"""Where shared files live, and how any file is replaced safely."""
+"""Where shared files live, and how files are replaced and locked safely."""
 
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,3 +36,18 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def lock(path: Path, wait: bool) -> BinaryIO | None:
+    """Hold `path` until the returned file is closed or the process dies. None if another process has it.
+
+    Unlike `flock`, this lock is not inherited by loader workers, which outlive a killed run by some seconds.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = path.open("ab")
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        file.close()
+        return None
+    return file

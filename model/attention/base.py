@@ -58,6 +58,7 @@ class Attention(nn.Module, ABC):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
+        self.config = config
         self.q = Heads(config, config.heads, config.qk_norm)
         self.kv = KeyValue(config)
         self.out = nn.Linear(config.heads * config.head_dim, config.dim, bias=False)
@@ -69,6 +70,14 @@ class Attention(nn.Module, ABC):
     @abstractmethod
     def pairs(self, length: int) -> float:
         """Query-key pairs that one head scores over a document of this length."""
+
+    def flops(self, length: int) -> float:
+        """Of one forward pass over a document."""
+        projections = sum(self.uses_per_token(m) * m.weight.numel() for m in self.modules() if isinstance(m, nn.Linear))
+        return 2 * length * projections + 4 * self.out.in_features * self.pairs(length)
+
+    def uses_per_token(self, projection: nn.Linear) -> float:
+        return 1
 
     def check_length(self, length: int) -> None:
         """Raise `UserError` if an input cannot be this long."""

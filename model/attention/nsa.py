@@ -87,6 +87,10 @@ class NSA(Attention):
     def pairs(self, length: int) -> float:
         return self.blocks.pairs(length) + Band.window(self.window).pairs(length)
 
+    def uses_per_token(self, projection: nn.Linear) -> float:
+        compresses = projection in [*self.compress_k.children(), *self.compress_v.children()]
+        return self.config.kv_heads / self.blocks.compress_stride if compresses else 1
+
     def finish_init(self, depth_scale: float) -> None:
         super().finish_init(depth_scale)
         for compressor in (self.compress_k, self.compress_v):

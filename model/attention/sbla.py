@@ -39,7 +39,7 @@ class SBLA(Attention):
                 f"attention.window={window} would hide part of the past: "
                 f"with attention.block_size={block_size} it must be at least {block_size - 1}"
             )
-        self.config, self.local_reach = config, 0 if self.hybrid else window
+        self.local_reach = 0 if self.hybrid else window
         self.near, self.far = Band() if self.hybrid else Band.window(window + 1), Band(block_size, block_size)
         self.v_to_hidden = nn.Linear(config.heads * config.head_dim, config.dim, bias=False)
         self.latent_q = nn.Linear(config.dim, latent_dim, bias=False)
@@ -81,6 +81,13 @@ class SBLA(Attention):
     def pairs(self, length: int) -> float:
         share = self.latent_q.out_features / self.out.in_features  # one latent head serves all the heads
         return self.near.pairs(length) + share * self.far.pairs(length)
+
+    def uses_per_token(self, projection: nn.Linear) -> float:
+        folded = self.config.kv_heads * self.config.head_dim / self.config.dim
+        pooled = folded / self.far.block
+        return {self.v_to_hidden: 0, self.latent_q: folded, self.latent_k: pooled, self.latent_v: pooled}.get(
+            projection, 1
+        )
 
     def check_length(self, length: int) -> None:
         if length > len(self.block_position) * self.far.block:

@@ -7,8 +7,7 @@ from typing import Literal
 import torch
 
 from skimlm.errors import UserError
-
-Backend = Literal["auto", "reference", "fused"]
+from skimlm.settings import Backend
 
 _HAS_TRITON = find_spec("triton") is not None
 

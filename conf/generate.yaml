@@ -1,0 +1,16 @@
+defaults:
+  - command
+  - _self_
+
+checkpoint: ???  # a run folder or a checkpoint file
+prompt: ""  # taken as typed
+prompts: []  # several, as one batch: prompts='["def ","class "]'
+max_new_tokens: 256
+temperature: 0.8  # 0 is greedy
+top_k: null
+top_p: 1.0
+seed: 0
+device: auto  # cuda if there is one, else cpu
+precision: auto  # bf16 or fp32; auto is bf16 on a GPU that has it
+backend: auto  # reference (PyTorch), fused (Triton), or auto: fused on a GPU
+trust_code: false  # run a tokenizer's own code, or import an attention from outside skimlm

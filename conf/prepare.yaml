@@ -1,0 +1,5 @@
+defaults:
+  - train
+  - _self_
+
+# Those of train.py. Only `data` matters, and `trainer.max_steps` where it sets the hub's token budget.

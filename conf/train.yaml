@@ -1,0 +1,70 @@
+defaults:
+  - command
+  - _self_
+  - attention: nsa
+  - model: tiny
+  - data: stdlib
+  - optimizer: adamw
+  - trainer: single
+  - logger: none
+  - experiment: null
+
+seed: 0
+run_dir: null  # default: a new folder under runs/. Running the same command again continues the run in it
+resume: null  # a run folder or a checkpoint file
+backend: auto  # reference (PyTorch), fused (Triton), or auto: fused on a GPU
+block_sizes: tiny  # or paper: which set of its sizes the attention takes. The model preset chooses
+trust_code: false  # run a tokenizer's own code, or import an attention from outside skimlm
+
+model:
+  qk_norm: true
+  tie_embeddings: true
+  rope_theta: 10000.0
+  norm_eps: 1.0e-6
+
+data:
+  path: null  # data=files: a file, a folder, a pattern, or a list of them. data=hub: a data set's name
+  name: null  # the hub data set's config
+  split: train
+  column: text
+  format: null  # text, json, jsonl, csv, parquet or arrow; default: by each file's suffix
+  encoding: utf-8
+  quoted: true  # false for CSV and TSV files in which a quotation mark is an ordinary character
+  min_document_chars: 0
+  validation: null  # a path (files) or a split (hub); default: documents held out of the training text
+  validation_chars: 100000
+  mix: []  # several weighted sources, as in [{path:a,weight:3},{source:hub,path:b}]
+  tokenizer: bytes  # or a transformers tokenizer's hub name or folder
+  max_tokens: null  # read no more than this; default: everything for files, and what the run needs for the hub
+  seq_len: 512
+  batch_tokens: 4096  # in one optimizer step, over all devices; rounded down to whole sequences
+  mask_documents: false  # keep attention within each document
+  workers: 0
+
+optimizer:
+  lr: 3.0e-3
+  betas: [0.9, 0.95]  # AdamW's
+  momentum: 0.95  # Muon's
+  weight_decay: 0.1
+  clip_norm: 1.0  # null for no clipping
+  schedule: cosine  # or wsd: warm-up, stable, decay
+  warmup_fraction: 0.05
+  decay_fraction: 0.2  # wsd's
+  final_lr_fraction: 0.1
+
+trainer:
+  max_steps: 300
+  max_minutes: null  # then save and stop, as on SIGTERM
+  validate_every_n_steps: 100
+  micro_batch_tokens: 32768  # the most in one pass on one device; a larger batch is accumulated
+  accelerator: auto  # cuda if there is one, else cpu
+  precision: auto  # bf16 or fp32; auto is bf16 on a GPU that has it
+
+checkpoint:
+  every_n_steps: 100
+  keep: 3  # the latest ones. The one with the best validation loss is kept too
+
+logger:
+  project: skimlm
+  entity: null
+  tags: []

@@ -1,0 +1,1 @@
+devices: auto  # every GPU, or a number

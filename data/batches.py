@@ -1,0 +1,66 @@
+"""Batches of a fixed shape. A training batch is a pure function of the seed and the step."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skimlm.data.config import DataConfig
+from skimlm.data.mixture import Mixture
+
+
+class Batch(NamedTuple):
+    ids: Tensor  # [B, T]
+    targets: Tensor
+    weights: Tensor  # of each target in the loss
+    boundaries: Tensor | None  # true where attention starts afresh; None if it runs across documents
+
+    @classmethod
+    def of(cls, tokens: np.ndarray, weights: np.ndarray, boundaries: np.ndarray | None) -> "Batch":
+        """`tokens` has one column more than the others."""
+        ids = torch.from_numpy(tokens.astype(np.int64))
+        starts = None if boundaries is None else torch.from_numpy(boundaries)
+        return cls(
+            ids[:, :-1].contiguous(), ids[:, 1:].contiguous(), torch.from_numpy(weights.astype(np.float32)), starts
+        )
+
+    def rows(self, span: slice) -> "Batch":
+        return Batch._make(None if x is None else x[span] for x in self)
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch._make(None if x is None else x.to(device, non_blocking=True) for x in self)
+
+
+class TrainingBatches(torch.utils.data.Dataset[Batch]):
+    """Item i is the i-th micro-batch of the whole run, counted across devices."""
+
+    def __init__(self, mixture: Mixture, config: DataConfig, separator_id: int, seed: int, micro_batch: int) -> None:
+        self.mixture, self.config, self.separator_id = mixture, config, separator_id
+        self.seed, self.micro_batch = seed, micro_batch
+        self._latest: tuple[int, Batch] | None = None
+
+    def __getitem__(self, index: int) -> Batch:
+        step, row = divmod(index * self.micro_batch, self.config.batch_size)
+        if self._latest is None or self._latest[0] != step:
+            self._latest = step, self.step(step)
+        return self._latest[1].rows(slice(row, row + self.micro_batch))
+
+    def step(self, step: int) -> Batch:
+        """All the sequences of a step. Their weights sum to 1, so the micro-batches' losses simply add up."""
+        size = self.config.batch_size
+        tokens = np.stack([self.mixture.sample(self.seed, step * size + row) for row in range(size)])
+        weights = np.ones_like(tokens[:, 1:], np.float64)
+        boundaries = tokens[:, :-1] == self.separator_id if self.config.mask_documents else None
+        return Batch.of(tokens, weights / weights.sum(), boundaries)
+
+
+def validation_batches(tokens: np.ndarray, seq_len: int, size: int, separator_id: int | None) -> Iterator[Batch]:
+    """Every token after the first is a target exactly once, with weight 1. Documents end at `separator_id`."""
+    rows = -(-(len(tokens) - 1) // seq_len)
+    size = min(size, rows)
+    for first in range(0, rows, size):
+        at = np.arange(first, first + size)[:, None] * seq_len + np.arange(seq_len + 1)
+        batch = tokens[at.clip(max=len(tokens) - 1)]
+        yield Batch.of(batch, at[:, 1:] < len(tokens), None if separator_id is None else batch[:, :-1] == separator_id)

@@ -1,0 +1,92 @@
+"""The `data` settings. `conf/train.yaml` explains each."""
+
+import codecs
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+
+from skimlm.errors import UserError
+from skimlm.settings import Settings, explaining_settings
+
+Format = Literal["text", "json", "jsonl", "csv", "parquet", "arrow"]
+
+
+class Source(Settings):
+    """Everything that decides which text one token store holds, and in what order."""
+
+    source: Literal["stdlib", "files", "hub"]
+    path: str | list[str] | None
+    name: str | None
+    split: str
+    column: str
+    format: Format | None
+    encoding: str
+    quoted: bool
+    min_document_chars: NonNegativeInt
+    validation: str | None
+    validation_chars: PositiveInt
+
+    @field_validator("path", "validation")
+    @classmethod
+    def _absolute(cls, path: Any, info: ValidationInfo) -> Any:
+        """So that a run resumes from any working folder."""
+        if info.data.get("source") != "files" or not path:
+            return path
+        absolute = [str(Path(one).expanduser().absolute()) for one in ([path] if isinstance(path, str) else path)]
+        return absolute[0] if isinstance(path, str) else absolute
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            return codecs.lookup(encoding).name
+        except LookupError:
+            raise UserError(
+                f"data.encoding={encoding} is unknown: use a name such as utf-8, utf-16 or cp1252"
+            ) from None
+
+    def check_path(self) -> None:
+        if self.source == "stdlib" and (self.path or self.validation):
+            raise UserError("the built-in corpus takes no data.path or data.validation: add data=files or data=hub")
+        if self.source != "stdlib" and not self.path:
+            example = "'corpus/*.jsonl'" if self.source == "files" else "HuggingFaceFW/fineweb-edu"
+            raise UserError(f"data={self.source} needs a path: add, for example, data.path={example}")
+        if self.source == "hub" and not isinstance(self.path, str):
+            raise UserError("data=hub takes one data.path: list several data sets under data.mix")
+
+
+class WeightedSource(Source):
+    weight: PositiveFloat = 1.0
+
+
+class DataConfig(Source):
+    mix: list[dict[str, Any]]
+    tokenizer: str
+    max_tokens: PositiveInt | None
+    seq_len: PositiveInt
+    batch_tokens: PositiveInt
+    mask_documents: bool
+    workers: NonNegativeInt
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        if self.mix and self.path:
+            raise UserError("data.path and data.mix are both set: make the path an entry of the mix")
+        sources = self.sources()
+        for source in sources:
+            source.check_path()
+        for entry, source in zip(self.mix, sources, strict=False):
+            entry.update({key: getattr(source, key) for key in entry})
+        return self
+
+    def sources(self) -> list[WeightedSource]:
+        """An entry of the mix takes whatever it does not set from the top level."""
+        shared = self.model_dump(include=set(Source.model_fields))
+        with explaining_settings("data.mix"):
+            return [WeightedSource(**shared | entry) for entry in self.mix or [{}]]
+
+    @property
+    def batch_size(self) -> int:
+        """Sequences in one optimizer step, over all devices."""
+        return max(self.batch_tokens // self.seq_len, 1)

@@ -1,0 +1,56 @@
+"""From texts to documents: the same pieces whatever format a text came in, and however large it is."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+from skimlm.data.formats import Text
+
+PIECE_CHARS = 1 << 16
+
+Document = tuple[str, Iterator[str]]  # its first piece, and the rest
+
+# Tokenizers split between two words anyway, so a cut there changes no token. A line's end is the next best.
+_LAST_CUTS = re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL)
+
+
+@dataclass
+class Counts:
+    documents: int = 0
+    empty: int = 0
+    short: int = 0
+    held_out: int = 0  # whole or in part, copies included
+
+
+def documents(texts: Iterable[Text], min_chars: int, counts: Counts) -> Iterator[Document]:
+    for text in texts:
+        counts.documents += 1
+        if isinstance(text, str) and "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")  # as reading a file does
+        rest = _pieces([text] if isinstance(text, str) else text or [])
+        head, size, blank = [], 0, True
+        for piece in rest:
+            head.append(piece)
+            size, blank = size + len(piece), blank and piece.isspace()
+            if size >= min_chars and not blank:
+                yield head[0], chain(head[1:], rest)
+                break
+        else:
+            counts.empty += blank
+            counts.short += not blank
+
+
+def _pieces(parts: Iterable[str]) -> Iterator[str]:
+    held = ""
+    for part in parts:
+        text, start = held + part, 0
+        while len(text) - start > PIECE_CHARS:
+            end = start + PIECE_CHARS
+            matches = (pattern.match(text, end - PIECE_CHARS // 8, end) for pattern in _LAST_CUTS)
+            cut = next((match.end() for match in matches if match), end)
+            yield text[start:cut]
+            start = cut
+        held = text[start:]
+    if held:
+        yield held

@@ -1,0 +1,118 @@
+"""What the commands share: Hydra without its traps, a useful --help, and errors of one line."""
+
+import difflib
+import os
+import re
+import sys
+from collections.abc import Callable, Collection
+from importlib.resources import files
+from typing import Any, NoReturn
+
+import hydra
+import yaml
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from skimlm.errors import UserError, first_line
+from skimlm.settings import explaining_settings, flatten
+
+CONFIGS = files("skimlm.conf")
+
+
+def run_command(
+    name: str, usage: str | None, action: Callable[[dict[str, Any]], None], literal: Collection[str] = ()
+) -> None:
+    """Call `action` with the settings of `conf/NAME.yaml`. The keys in `literal` take their value as it was typed."""
+    if {"-h", "--help"} & set(sys.argv):
+        print(_help(name, usage))
+        return
+    sys.argv[1:] = [_quoted(argument, literal) for argument in sys.argv[1:]]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints errors itself, at length
+
+    def job(config: DictConfig) -> None:
+        with explaining_settings():
+            action(resolved(config))
+
+    try:
+        hydra.main("pkg://skimlm.conf", name, version_base="1.3")(job)()
+    except (UserError, OSError) as error:
+        _fail(str(error))
+    except (HydraException, OmegaConfBaseException) as error:
+        _fail(_explain(error, name))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def resolved(config: DictConfig) -> dict[str, Any]:
+    """Plain settings, without the keys that only exist to choose others."""
+    settings: Any = OmegaConf.to_container(config)
+    if "block_sizes" in settings and settings["block_sizes"] not in ("tiny", "paper"):
+        raise UserError(f"block_sizes={settings['block_sizes']} is unknown: use tiny or paper")
+    settings = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    settings.pop("block_sizes", None)
+    if isinstance(settings.get("attention"), dict):
+        settings["attention"].pop("sizes", None)
+    return settings
+
+
+def _quoted(argument: str, literal: Collection[str]) -> str:
+    """Hydra would strip the space from `prompt='def '`, and refuse brackets and commas in a file's name."""
+    key, _, value = argument.partition("=")
+    if key not in literal or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL):
+        return argument
+    if key == "prompt":
+        value = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    elif value == "null" or re.fullmatch(r"\[.*\]", value) or ("," in value and {"-m", "--multirun"} & set(sys.argv)):
+        return argument
+    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {' '.join(message.splitlines())}", file=sys.stderr)
+    sys.exit(2)
+
+
+def _explain(error: Exception, name: str) -> str:
+    message = str(error)
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, choice = str(error.missing_cfg_file).partition("/")
+        return f"{group}={choice} is unknown: use {', '.join(error.options)}"
+    if isinstance(error, OverrideParseException):
+        return f"{error.override} cannot be read: write key=value, and quote odd characters twice, as in key='\"a=b\"'"
+    if match := re.search(r"Could not override '([^']+)'", message):
+        close = difflib.get_close_matches(match[1], _known_keys(name) - {match[1]}, 1, 0.7)
+        return f"{match[1]} is not a setting here: " + (f"did you mean {close[0]}?" if close else "see --help")
+    if match := re.search(r"Missing mandatory value: (\S+)", message):
+        return f"{match[1]} is missing: add {match[1]}=VALUE, or see --help"
+    if "Ambiguous value" in message:
+        return f"{first_line(error)}: write a list as key=[a,b], or add --multirun for one run with each"
+    return f"{first_line(error)}: see --help"
+
+
+def _groups(name: str) -> dict[str, list[str]]:
+    text = (CONFIGS / f"{name}.yaml").read_text()
+    folders = [folder for folder in CONFIGS.iterdir() if f"  - {folder.name}: " in text or "  - train\n" in text]
+    found = {
+        f.name: sorted(x.name[:-5] for x in f.iterdir() if x.name.endswith(".yaml")) for f in folders if f.is_dir()
+    }
+    return {group: choices for group, choices in sorted(found.items()) if choices}
+
+
+def _known_keys(name: str) -> set[str]:
+    groups = _groups(name)
+    sources = [("", f"{name}.yaml"), *([("", "train.yaml")] if groups else [])]
+    sources += [(f"{group}.", f"{group}/{choice}.yaml") for group, choices in groups.items() for choice in choices]
+    keys = set(groups)
+    for prefix, file in sources:
+        text = (CONFIGS / file).read_text()
+        keys |= set(flatten(yaml.safe_load(text), "" if "@package _global_" in text else prefix))
+    return keys - {"defaults"}
+
+
+def _help(name: str, usage: str | None) -> str:
+    settings = re.sub(r"\Adefaults:\n(  .*\n)*\n?", "", (CONFIGS / f"{name}.yaml").read_text())
+    groups = "".join(f"{group}={'|'.join(choices)}\n" for group, choices in _groups(name).items())
+    choices = f"Choices:\n\n{groups}\n" if groups else ""
+    return f"{usage}\n{choices}Settings, as key=value or section.key=value:\n\n{settings}\n--cfg job shows the result."

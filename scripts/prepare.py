@@ -1,0 +1,35 @@
+"""Build the token store ahead of training, with the same settings. It needs no GPU, and continues if interrupted.
+
+python scripts/prepare.py experiment=small
+python scripts/prepare.py data=hub data.path=HuggingFaceFW/fineweb-edu data.name=sample-10BT data.max_tokens=1e9
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+if not __package__:  # run from a checkout that is not installed
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from skimlm.scripts.command import run_command
+from skimlm.scripts.train import PATHS, Launch
+from skimlm.training.config import RunConfig
+
+
+def prepare_command(settings: dict[str, Any]) -> None:
+    launch, data = Launch.take_from(settings), RunConfig.parse(settings).data
+
+    from skimlm.data.mixture import Mixture
+    from skimlm.data.tokenizer import load_tokenizer
+
+    mixture = Mixture(data, load_tokenizer(data.tokenizer, launch.trust_code))
+    for line, store in zip(mixture.describe(), mixture.stores, strict=True):
+        print(f"{line}\nstored in {store.folder}")
+
+
+def main() -> None:
+    run_command("prepare", __doc__, prepare_command, PATHS)
+
+
+if __name__ == "__main__":
+    main()

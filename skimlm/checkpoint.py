@@ -1,0 +1,121 @@
+"""The checkpoint file: plain containers and tensors, so that it loads with `weights_only=True`."""
+
+import pickle
+import re
+import sys
+import zipfile
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skimlm.data.tokenizer import Tokenizer, from_files
+from skimlm.errors import UserError, first_line
+from skimlm.model.build import build_model
+from skimlm.model.config import ModelConfig
+from skimlm.model.decoder import Decoder
+from skimlm.paths import replacing
+from skimlm.settings import Backend, explaining_settings
+
+FORMAT_VERSION = 1
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+@dataclass
+class Checkpoint:
+    global_step: int
+    state_dict: dict[str, Tensor]
+    optimizer_state: dict[str, dict[str, Tensor]]  # by parameter name, so it fits any number of devices
+    config: dict[str, Any]
+    tokenizer: dict[str, bytes]
+    data_fingerprint: str
+    wandb_run_id: str
+
+    def save(self, path: Path) -> None:
+        try:
+            with replacing(path) as file:
+                torch.save({"format_version": FORMAT_VERSION, **vars(self)}, file)
+        except (OSError, RuntimeError) as error:  # torch hides a failed write behind an error of its own
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise UserError(
+                f"{path} could not be written ({first_line(cause)}): the earlier checkpoints are whole, "
+                "so free some space and resume"
+            ) from error
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch writes checksums, but never checks them
+                if archive.testzip() is not None:
+                    raise zipfile.BadZipFile("its checksum is wrong")
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:
+            raise UserError(f"{path} holds more than tensors and plain data, so skimlm did not write it") from error
+        except PermissionError:
+            raise
+        except Exception as error:  # damage to the archive's index can surface as almost anything
+            raise DamagedCheckpoint(f"{path} is damaged or is no checkpoint ({first_line(error)})") from error
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if not isinstance(version, int):
+            raise UserError(f"{path} is not a skimlm checkpoint: name a run folder or a file in its checkpoints/")
+        if version > FORMAT_VERSION:
+            raise UserError(f"{path} has format version {version}, and this skimlm reads {FORMAT_VERSION}: upgrade it")
+        return cls(**{field.name: content[field.name] for field in fields(cls)})
+
+    def restore(self, backend: Backend = "auto", trust_code: bool = False) -> tuple[Decoder, Tokenizer]:
+        tokenizer = from_files(self.tokenizer, trust_code)
+        with explaining_settings("model"):
+            shape = ModelConfig(**self.config["model"])
+        model = build_model(shape, self.config["attention"], len(tokenizer), backend=backend, trust_code=trust_code)
+        model.load_state_dict(self.state_dict)
+        return model, tokenizer
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step_{step:06d}.ckpt"
+
+
+def saved_steps(run: Path) -> list[int]:
+    names = (re.fullmatch(r"step_(\d+)\.ckpt", path.name) for path in (run / "checkpoints").glob("*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def newest_checkpoint(run: Path) -> Checkpoint | None:
+    """The newest one that is whole, or None if the run never saved."""
+    steps = saved_steps(run)
+    for step in reversed(steps):
+        try:
+            return Checkpoint.read(checkpoint_path(run, step))
+        except DamagedCheckpoint as error:
+            if step == steps[0]:
+                raise DamagedCheckpoint(f"{error}, and there is no earlier one: restore it from a copy") from error
+            print(f"{error}: using the one before it", file=sys.stderr)
+    return None
+
+
+def run_of(path: Path) -> Path | None:
+    """The run folder that `path` is, or lies in."""
+    return next(
+        (
+            folder
+            for folder in (path, *path.absolute().parents[:2])
+            if (folder / "checkpoints").is_dir() and (folder / "config.yaml").is_file()
+        ),
+        None,
+    )
+
+
+def find_checkpoint(path: Path) -> Checkpoint:
+    """`path` is a checkpoint file or a run folder."""
+    if path.is_file():
+        return Checkpoint.read(path)
+    if not path.exists():
+        raise UserError(f"{path} does not exist: name a run folder or a checkpoint file")
+    if (checkpoint := newest_checkpoint(path.parent if path.name == "checkpoints" else path)) is None:
+        raise UserError(f"{path} holds no checkpoint: name a run that has saved one, or run its first command again")
+    return checkpoint

@@ -1,0 +1,69 @@
+"""The files of a run. The folder stands alone, so it can be moved to another machine and used there."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from skimlm.errors import UserError, first_line
+from skimlm.paths import write_text
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def about_file(self) -> Path:
+        """The wandb run id, parameter counts, the commit, library versions and hardware."""
+        return self.path / "run.json"
+
+    @property
+    def validation_file(self) -> Path:
+        return self.path / "validation.txt"
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            config = yaml.safe_load(self.config_file.read_bytes())
+        except yaml.YAMLError as error:
+            raise UserError(
+                f"{self.config_file} is not YAML ({first_line(error)}): use resume=, which rewrites it"
+            ) from None
+        return config if isinstance(config, dict) else {}
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        write_text(self.config_file, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+
+    def read_about(self) -> dict[str, Any]:
+        return json.loads(self.about_file.read_bytes()) if self.about_file.exists() else {}
+
+    def read_metrics(self) -> list[Row]:
+        """A last line that a kill cut short is dropped."""
+        text = self.metrics_file.read_text() if self.metrics_file.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
+
+    def write_metrics(self, rows: Iterable[Row]) -> None:
+        write_text(self.metrics_file, "".join(map(_json_line, rows)))
+
+    def append_metrics(self, rows: Iterable[Row]) -> None:
+        with self.metrics_file.open("a") as file:
+            file.write("".join(map(_json_line, rows)))
+
+
+def _json_line(row: Row) -> str:
+    """JSON has no NaN, so a number that is not finite becomes null."""
+    return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}) + "\n"

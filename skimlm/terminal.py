@@ -1,0 +1,62 @@
+"""Printing for people."""
+
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+
+def printable(text: str) -> str:
+    """A model can emit control characters, which a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def command_line(script: str, **settings: object) -> str:
+    """A command in the form that this process was started in: installed, or from a checkout."""
+    started = Path(sys.argv[0])
+    if started.suffix != ".py" or started.name == "__main__.py":
+        program = f"skimlm-{script}"
+    else:
+        checkout = started.parent.parent if started.parent.name == "scripts" else started.parent
+        program = f"python {shlex.quote(str(checkout / ('train.py' if script == 'train' else f'scripts/{script}.py')))}"
+    return " ".join([program, *(f"{key}={shlex.quote(str(value))}" for key, value in settings.items())])
+
+
+def table(rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
+    """Text columns are set left, and the numbers after them right."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    pad = [str.ljust if column < text_columns else str.rjust for column in range(len(widths))]
+    return "\n".join("  ".join(map(lambda f, cell, width: f(cell, width), pad, row, widths)).rstrip() for row in cells)
+
+
+class RowPrinter:
+    """Streams a batch of generations one after another: a row waits until those above it have ended."""
+
+    CONTEXT = 8  # tokens decoded again, because how a token reads can depend on the ones before it
+
+    def __init__(self, prompts: Sequence[Sequence[int]], decode: Callable[[list[int]], str]) -> None:
+        self.rows, self.decode = [list(prompt) for prompt in prompts], decode
+        self._row = self._shown = 0
+
+    def add(self, tokens: Sequence[int | None]) -> None:
+        for row, token in zip(self.rows, tokens, strict=True):
+            if token is not None:
+                row.append(token)
+        while self._row < len(self.rows) and tokens[self._row] is None:
+            self._show(final=True)
+            self._row, self._shown = self._row + 1, 0
+            print("\n" + "-" * 40 if self._row < len(self.rows) else "", flush=True)
+        if self._row < len(self.rows):
+            self._show(final=False)
+
+    def finish(self) -> None:
+        self.add([None] * len(self.rows))
+
+    def _show(self, final: bool) -> None:
+        row, start = self.rows[self._row], max(self._shown - self.CONTEXT, 0)
+        text = self.decode(row[start:])
+        if final or not text.endswith("\ufffd"):  # otherwise a character may be half written
+            print(printable(text[len(self.decode(row[start : self._shown])) :]), end="", flush=True)
+            self._shown = len(row)

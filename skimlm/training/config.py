@@ -1,0 +1,92 @@
+"""The settings of a run. `conf/train.yaml` explains each. Nothing here loads torch, so mistakes show at once."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from skimlm.data.config import DataConfig
+from skimlm.errors import UserError
+from skimlm.model.config import ModelConfig
+from skimlm.settings import Backend, Seed, Settings, explaining_settings
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerConfig(Settings):
+    name: Literal["adamw", "muon"]
+    lr: PositiveFloat
+    betas: tuple[Decay, Decay]
+    momentum: Decay
+    weight_decay: NonNegativeFloat
+    clip_norm: PositiveFloat | None
+    schedule: Literal["cosine", "wsd"]
+    warmup_fraction: Fraction
+    decay_fraction: Fraction
+    final_lr_fraction: Fraction
+
+    @model_validator(mode="after")
+    def _check_phases(self) -> Self:
+        if self.schedule == "wsd" and self.warmup_fraction + self.decay_fraction > 1:
+            raise UserError("optimizer.warmup_fraction and optimizer.decay_fraction add up to more than 1: lower one")
+        return self
+
+
+class TrainerConfig(Settings):
+    max_steps: PositiveInt
+    max_minutes: PositiveFloat | None
+    validate_every_n_steps: PositiveInt
+    micro_batch_tokens: PositiveInt
+    accelerator: Literal["auto", "cpu", "cuda"]
+    precision: Literal["auto", "bf16", "fp32"]
+    devices: PositiveInt | Literal["auto"]
+
+
+class CheckpointConfig(Settings):
+    every_n_steps: PositiveInt
+    keep: PositiveInt
+
+
+class LoggerConfig(Settings):
+    name: Literal["none", "wandb"]
+    project: str
+    entity: str | None
+    tags: list[str]
+
+
+class RunConfig(Settings):
+    seed: Seed
+    backend: Backend
+    attention: dict[str, Any]
+    model: ModelConfig
+    data: DataConfig
+    optimizer: OptimizerConfig
+    trainer: TrainerConfig
+    checkpoint: CheckpointConfig
+    logger: LoggerConfig
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> Self:
+        with explaining_settings():
+            config = cls(**settings)
+        if config.data.max_tokens is None and any(source.source == "hub" for source in config.data.sources()):
+            # Written into the run's config, so that a resume with more steps still reads the same data.
+            budget = config.run_tokens + (config.data.seq_len + 1) * len(config.data.sources())
+            return config.model_copy(update={"data": config.data.model_copy(update={"max_tokens": budget})})
+        return config
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    @property
+    def step_tokens(self) -> int:
+        return self.data.batch_size * self.data.seq_len
+
+    @property
+    def run_tokens(self) -> int:
+        return self.step_tokens * self.trainer.max_steps
+
+    @property
+    def attention_name(self) -> str:
+        return str(self.attention["_target_"]).rpartition(".")[2].lower()

@@ -1,0 +1,105 @@
+"""A row of metrics for every step: to `metrics.jsonl`, wandb and the progress bar."""
+
+import math
+import sys
+import time
+
+import torch
+from lightning.fabric.utilities.throughput import get_available_flops
+from torch import Tensor
+from tqdm import tqdm
+
+from skimlm.errors import UserError
+from skimlm.hardware import peak_memory
+from skimlm.model.work import training_flops_per_token
+from skimlm.run_folder import Row
+from skimlm.tracking import Tracker
+from skimlm.training.module import LanguageModel
+
+GPU_ROWS_AT_A_TIME = 10  # reading a loss waits for the device
+MAX_NONFINITE_STEPS = 10
+
+
+class Metrics:
+    """Every rank keeps one, so that all stop together if the loss diverges. Only the first writes."""
+
+    def __init__(self, module: LanguageModel, tracker: Tracker) -> None:
+        config, placement, self.writes = module.config, module.placement, module.global_rank == 0
+        self.module, self.tracker, self.nonfinite_steps = module, tracker, 0
+        self._pending: list[tuple[int, float, Tensor]] = []
+        self._step_flops = training_flops_per_token(module.model, config.data.seq_len) * config.step_tokens
+        peak = get_available_flops(module.device, placement.dtype) if module.device.type == "cuda" else None
+        self._peak_flops = peak and peak * placement.devices
+        earlier = module.plan.folder.read_metrics()
+        self._seconds: float = earlier[-1]["seconds"] if earlier else 0.0
+        self._bar = tqdm(
+            desc="training",
+            total=config.trainer.max_steps,
+            initial=module.step,
+            unit="step",
+            dynamic_ncols=True,
+            mininterval=0.2 if sys.stderr.isatty() else 30,
+            disable=not self.writes,
+        )
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """Speed counts training alone, without validation and saving."""
+        self._since = time.perf_counter()
+
+    def note_step(self) -> bool:
+        """Returns whether it is time to `collect`."""
+        self._pending.append((self.module.step, self.module.lr, self.module.loss_and_norm))
+        return self.module.device.type != "cuda" or len(self._pending) >= GPU_ROWS_AT_A_TIME
+
+    def collect(self) -> list[Row]:
+        values, tokens = torch.stack([x for _, _, x in self._pending]).tolist(), self.module.config.step_tokens
+        seconds, rows = (time.perf_counter() - self._since) / len(values), []
+        for (step, lr, _), (loss, norm) in zip(self._pending, values, strict=True):
+            self._seconds += seconds
+            self.nonfinite_steps = 0 if math.isfinite(loss + norm) else self.nonfinite_steps + 1
+            if self.nonfinite_steps:
+                self.say(f"step {step}: the loss is {loss:.4g} and the gradient norm {norm:.4g}, so it was skipped")
+            rows.append({
+                "step": step,
+                "train/loss": loss,
+                "lr": lr,
+                "grad_norm": norm,
+                "tokens": step * tokens,
+                "seconds": self._seconds,
+                "tokens_per_second": tokens / seconds,
+                "mfu": self._peak_flops and self._step_flops / seconds / self._peak_flops,
+                "peak_memory_bytes": peak_memory(self.module.device),
+            })  # fmt: skip
+        self._pending.clear()
+        return rows
+
+    def write(self, rows: list[Row]) -> None:
+        last = rows[-1]
+        if self.writes:
+            self.module.plan.folder.append_metrics(rows)
+            for row in rows:
+                self.tracker.log(row)
+            self._bar.set_postfix_str(
+                f"loss {last['train/loss']:.3f}, {last['tokens_per_second']:,.0f} tokens/s", False
+            )
+            self._bar.update(len(rows))
+        if "val/loss" in last:
+            self.say(
+                f"step {last['step']}: validation loss {last['val/loss']:.4f}, {last['val/bits_per_byte']:.3f} bits per byte"
+            )
+        if self.nonfinite_steps >= MAX_NONFINITE_STEPS:
+            raise self.diverged()
+
+    def diverged(self) -> UserError:
+        since = self.module.step - max(self.nonfinite_steps - 1, 0)
+        return UserError(
+            f"training diverged: it has not been finite since step {since}; lower optimizer.lr, and resume or start again"
+        )
+
+    def say(self, message: str) -> None:
+        if self.writes:
+            self._bar.write(message)
+
+    def close(self) -> None:
+        self._bar.close()

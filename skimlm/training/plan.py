@@ -1,0 +1,153 @@
+"""Deciding where a run lives and what it continues from. Nothing is written until `Plan.claim`."""
+
+import hashlib
+import os
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from skimlm.checkpoint import Checkpoint, checkpoint_path, find_checkpoint, newest_checkpoint, run_of, saved_steps
+from skimlm.errors import UserError
+from skimlm.paths import lock
+from skimlm.run_folder import RunFolder
+from skimlm.settings import differences
+from skimlm.training.config import RunConfig
+
+# The weights, the optimizer's state or the order of the data would no longer fit.
+FIXED_ON_RESUME = (
+    "model.",
+    "attention.",
+    "seed",
+    "data.tokenizer",
+    "data.seq_len",
+    "data.batch_tokens",
+    "optimizer.name",
+)
+RUN_FILES = ("checkpoints", "metrics.jsonl", "run.json", "validation.txt", "loss.png", "needle")
+CHOSEN_FOLDER = "SKIMLM_RUN_DIR"  # tells the other ranks, which Lightning starts with the same arguments
+
+
+@dataclass
+class Plan:
+    config: RunConfig
+    folder: RunFolder
+    checkpoint: Checkpoint | None = None
+    parent: RunFolder | None = None  # the run that a new folder branches from
+    held: BinaryIO | None = None
+
+    @property
+    def first_step(self) -> int:
+        return self.checkpoint.global_step if self.checkpoint else 0
+
+    def claim(self) -> None:
+        """Make the folder this process's, and bring its files to the step that training starts from."""
+        folder, step = self.folder, self.first_step
+        if self.held is None:
+            self.held = _lock(folder)
+            if folder.config_file.exists():
+                raise UserError(f"another process has just started a run in {folder.path}: choose another run_dir")
+        for damaged in (checkpoint_path(folder.path, later) for later in saved_steps(folder.path) if later > step):
+            damaged.rename(_unused(damaged.with_suffix(".damaged")))
+        for leftover in (folder.path / "checkpoints").glob(".*.partial"):
+            leftover.unlink()
+        folder.write_config(self.config.plain())
+        folder.write_metrics([row for row in (self.parent or folder).read_metrics() if row["step"] <= step])
+        os.environ[CHOSEN_FOLDER] = str(folder.path)
+
+    def close(self) -> None:
+        if self.held:
+            self.held.close()
+
+
+def is_first_process() -> bool:
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+
+
+def plan_run(config: RunConfig, run_dir: Path | None) -> Plan:
+    """A new run, or the continuation of the same one in `run_dir`."""
+    return _enter(config, run_dir or _chosen_folder() or _default_folder(config))
+
+
+def plan_resume(source: Path, overrides: Mapping[str, Any], run_dir: Path | None) -> Plan:
+    """Continue in place. From any checkpoint but a run's newest, branch into a new folder and leave the run alone."""
+    home, run_dir = run_of(source), run_dir or _chosen_folder()
+    checkpoint = find_checkpoint(source)
+    config, step = _apply(checkpoint, overrides), checkpoint.global_step
+    if home and (run_dir is None or run_dir.resolve() == home.resolve()):
+        held = _lock(RunFolder(home))
+        if source.is_dir() or step == max(saved_steps(home), default=step):
+            return Plan(config, RunFolder(home), checkpoint, held=held)
+        if held:
+            held.close()
+        if run_dir:
+            raise UserError(
+                f"{home} has checkpoints after step {step}, which would be overwritten: set another run_dir"
+            )
+    name = home.resolve() if home else Path("runs", config.attention_name)
+    plan = _enter(config, run_dir or _unused(name.with_name(f"{name.name}-from-{step}")))
+    if plan.checkpoint is None:
+        plan.checkpoint, plan.parent = checkpoint, RunFolder(home) if home else None
+    return plan
+
+
+def _apply(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> RunConfig:
+    settings = RunConfig.parse(checkpoint.config).plain()
+    for key, value in overrides.items():
+        section, _, name = key.partition(".")
+        place, name = (settings.setdefault(section, {}), name) if name else (settings, section)
+        if key.startswith(FIXED_ON_RESUME) and place.get(name) != value:
+            raise UserError(
+                f"{key} cannot change on resume, from {place.get(name)} to {value}: drop it, or start a new run"
+            )
+        place[name] = value
+    config = RunConfig.parse(settings)
+    if config.trainer.max_steps < checkpoint.global_step:
+        raise UserError(
+            f"trainer.max_steps={config.trainer.max_steps} lies before step {checkpoint.global_step}: raise it"
+        )
+    return config
+
+
+def _enter(config: RunConfig, path: Path) -> Plan:
+    folder = RunFolder(path)
+    if not folder.config_file.exists():
+        existing = next(place for place in (path, *path.parents) if place.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise UserError(f"{existing} is not a folder that can be written to: choose another run_dir")
+        if is_first_process() and (taken := [name for name in RUN_FILES if (path / name).exists()]):
+            raise UserError(f"{path} already holds {taken[0]}, which would be overwritten: choose another run_dir")
+        return Plan(config, folder)
+    if changed := differences(folder.read_config(), config.plain()):
+        key, (old, new) = next(iter(changed.items()))
+        raise UserError(f"{path} holds a run with {key}={old}, not {new}: choose another run_dir, or use resume={path}")
+    held = _lock(folder)
+    return Plan(config, folder, newest_checkpoint(path), held=held)
+
+
+def _lock(folder: RunFolder) -> BinaryIO | None:
+    if not is_first_process():
+        return None
+    if (held := lock(folder.path / ".lock", wait=False)) is None:
+        raise UserError(f"another process is training in {folder.path}: wait for it, stop it, or set another run_dir")
+    return held
+
+
+def _chosen_folder() -> Path | None:
+    return Path(os.environ[CHOSEN_FOLDER]) if CHOSEN_FOLDER in os.environ and not is_first_process() else None
+
+
+def _default_folder(config: RunConfig) -> Path:
+    if job := os.environ.get("SLURM_JOB_ID"):
+        # A requeued job keeps its id, and so finds its own run and no other job's.
+        digest = hashlib.sha256(config.model_dump_json().encode()).hexdigest()[:6]
+        return Path("runs", f"{config.attention_name}-job{job}-{digest}")
+    return _unused(Path("runs", f"{config.attention_name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))
+
+
+def _unused(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}-{n}") if n > 1 else path for n in count(1))
+    return next(name for name in names if not name.exists())

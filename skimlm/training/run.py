@@ -1,0 +1,120 @@
+"""Training from a plan, start to finish."""
+
+import json
+import logging
+import secrets
+import time
+import warnings
+from contextlib import closing
+
+import lightning as L
+import torch
+from lightning.fabric.plugins.environments import LightningEnvironment
+
+from skimlm.checkpoint import checkpoint_path
+from skimlm.data.mixture import Mixture
+from skimlm.data.tokenizer import load_tokenizer
+from skimlm.errors import UserError
+from skimlm.hardware import provenance
+from skimlm.model.build import build_model
+from skimlm.model.ops.backend import resolve_backend
+from skimlm.model.work import parameter_count, training_flops_per_token
+from skimlm.paths import write_text
+from skimlm.settings import differences
+from skimlm.terminal import command_line
+from skimlm.tracking import Tracker
+from skimlm.training import summary
+from skimlm.training.module import LanguageModel, Placement
+from skimlm.training.plan import Plan, is_first_process
+from skimlm.training.stopping import StopRequest
+from skimlm.training.supervisor import Supervisor
+
+EXCERPT_CHARS = 2_000_000  # of the validation text, kept in the run folder for haystacks
+
+
+def train(plan: Plan, trust_code: bool = False) -> None:
+    """Raises `SystemExit` if a signal or the time limit stops the run."""
+    started, config, first = time.monotonic(), plan.config, is_first_process()
+    with closing(plan):
+        if plan.first_step == config.trainer.max_steps:
+            more = command_line("train", resume=plan.folder.path, **{"trainer.max_steps": 2 * plan.first_step})
+            print(f"This run has finished its {plan.first_step:,} steps, so nothing was changed. To go on: {more}")
+            return
+        module = _assemble(plan, trust_code)
+        if first:
+            plan.claim()
+            _describe_run(module)
+            print(summary.opening(module), flush=True)
+        with Tracker(plan.folder if first else None) as tracker:
+            with (
+                StopRequest(config.trainer.max_minutes, started) as stop,
+                closing(Supervisor(module, tracker, stop)) as supervisor,
+            ):
+                _fit(module, supervisor)
+            if first and stop.exit_code:
+                print(f"Stopped by {stop.reason}, and saved at step {module.step:,}. To go on:")
+                print(f"  {command_line('train', resume=plan.folder.path)}")
+            elif first:
+                print(summary.closing(module, tracker))
+        if stop.exit_code and first:  # if another rank failed, Lightning would kill this one while it saves
+            raise SystemExit(stop.exit_code)
+
+
+def _assemble(plan: Plan, trust_code: bool) -> LanguageModel:
+    """Everything that can refuse a setting, with the slow work of tokenising last."""
+    config, checkpoint, placement = plan.config, plan.checkpoint, Placement.of(plan.config)
+    resolve_backend(config.backend, placement.device)
+    if checkpoint:
+        model, tokenizer = checkpoint.restore(config.backend, trust_code)
+    else:
+        tokenizer = load_tokenizer(config.data.tokenizer, trust_code)
+        options = dict(backend=config.backend, seed=config.seed, trust_code=trust_code)
+        model = build_model(config.model, config.attention, len(tokenizer), **options)  # type: ignore[arg-type]
+    model.check_length(config.data.seq_len)
+    mixture = Mixture(config.data, tokenizer)
+    if checkpoint and checkpoint.data_fingerprint != mixture.fingerprint:
+        changed = [key for key in differences(checkpoint.config, config.plain()) if key.startswith("data.")]
+        cause = f"{', '.join(changed)} would change the data" if changed else f"{', '.join(mixture.names)} has changed"
+        raise UserError(f"{cause} since step {checkpoint.global_step}: resume on the same text, or start a new run")
+    return LanguageModel(plan, model, tokenizer, mixture, placement)
+
+
+def _describe_run(module: LanguageModel) -> None:
+    folder, checkpoint = module.plan.folder, module.plan.checkpoint
+    continues = checkpoint is not None and checkpoint_path(folder.path, checkpoint.global_step).exists()
+    earlier_id = checkpoint.wandb_run_id if checkpoint and continues else folder.read_about().get("wandb_run_id")
+    about = {
+        "wandb_run_id": earlier_id or secrets.token_hex(6),
+        "parameters": parameter_count(module.model),
+        "flops_per_token": training_flops_per_token(module.model, module.config.data.seq_len),
+        "data_fingerprint": module.mixture.fingerprint,
+        "devices": module.placement.devices,
+        **provenance(module.placement.device),
+    }
+    write_text(folder.about_file, json.dumps(about, indent=2))
+    write_text(folder.validation_file, "\n\n".join(module.mixture.validation_texts)[:EXCERPT_CHARS])
+
+
+def _fit(module: LanguageModel, supervisor: Supervisor) -> None:
+    placement = module.placement
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    with warnings.catch_warnings():
+        # Slicing a memory map needs no workers, and a signal's handling and the devices are chosen on purpose.
+        warnings.filterwarnings("ignore", ".*(does not have many workers|GPU available but not used|LeafSpec)")
+        L.Trainer(
+            accelerator=placement.device.type,
+            devices=placement.devices,
+            strategy="ddp" if placement.devices > 1 else "auto",
+            precision="bf16-mixed" if placement.dtype == torch.bfloat16 else "32-true",
+            accumulate_grad_batches=placement.accumulation,
+            max_epochs=1,
+            use_distributed_sampler=False,
+            plugins=[LightningEnvironment()],  # under SLURM, Lightning's own choice would requeue and save by itself
+            callbacks=[supervisor],
+            default_root_dir=module.plan.folder.path,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        ).fit(module)

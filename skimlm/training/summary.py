@@ -1,0 +1,84 @@
+"""What a run says when it opens and when it ends."""
+
+from skimlm.hardware import autocast, device_name
+from skimlm.model.generation import Sampling, generate
+from skimlm.model.ops.backend import describe_backend
+from skimlm.model.work import parameter_count, work_against_dense
+from skimlm.plots import picture, short_number
+from skimlm.run_folder import RunFolder
+from skimlm.settings import differences
+from skimlm.terminal import command_line, printable, table
+from skimlm.tracking import Tracker
+from skimlm.training.module import LanguageModel
+
+PROMPT_TOKENS, SAMPLE_TOKENS = 48, 160
+
+
+def opening(module: LanguageModel) -> str:
+    config, model, placement, plan = module.config, module.model, module.placement, module.plan
+    settings = " ".join(f"{key}={value}" for key, value in config.attention.items() if key != "_target_")
+    ratio = work_against_dense(model, config.data.seq_len)
+    hint = "; it saves work only on longer inputs" if ratio > 1 else ""
+    passes = f", in {placement.accumulation} passes" if placement.accumulation > 1 else ""
+    devices = f"{placement.devices} × " if placement.devices > 1 else ""
+    rows = [
+        ("run", plan.folder.path),
+        ("model", f"{parameter_count(model):,} parameters, {config.model.layers} layers of width {config.model.dim}"),
+        ("attention", f"{config.attention_name} {settings}"),
+        ("work", f"{ratio:.2f} of dense attention's query-key pairs at {config.data.seq_len:,} tokens{hint}"),
+        ("back end", describe_backend(config.backend, placement.device)),
+        ("device", f"{devices}{device_name(placement.device)}, {str(placement.dtype).removeprefix('torch.')}"),
+        *(("data", line) for line in module.mixture.describe(config.run_tokens)),
+        (
+            "tokens",
+            f"{config.run_tokens:,}: {config.trainer.max_steps:,} steps of {config.data.batch_size} × {config.data.seq_len:,}{passes}",
+        ),
+    ]
+    if plan.checkpoint:
+        changed = differences(plan.checkpoint.config, config.plain())
+        changes = "".join(f"; {key} {old} -> {new}" for key, (old, new) in changed.items())
+        rows.append(("resuming", f"from step {plan.first_step:,}{changes}"))
+    return table(rows, text_columns=2)
+
+
+def closing(module: LanguageModel, tracker: Tracker) -> str:
+    folder, (prompt, sample) = module.plan.folder, _sample(module)
+    plot_loss(folder, module.config.attention_name)
+    tracker.log_table("samples", [{"prompt": prompt, "sample": sample}], module.step)
+    commands = [
+        command_line("generate", checkpoint=folder.path, prompt="The "),
+        command_line("needle", checkpoint=folder.path),
+        command_line("train", resume=folder.path, **{"trainer.max_steps": 2 * module.step}),
+    ]
+    return "\n".join([
+        f"\nA sample, continuing {prompt!r}:\n",
+        *(f"  | {line}" for line in printable(sample).split("\n")),
+        f"\nThe loss is plotted in {folder.path / 'loss.png'}. Next, try:",
+        *(f"  {command}" for command in commands),
+    ])  # fmt: skip
+
+
+def _sample(module: LanguageModel) -> tuple[str, str]:
+    model, tokenizer, placement = module.model.to(module.placement.device).eval(), module.tokenizer, module.placement
+    seq_len = module.config.data.seq_len
+    prompt = module.mixture.validation[: min(PROMPT_TOKENS, max(seq_len // 2, 1))].tolist()
+    with autocast(placement.device, placement.dtype):
+        sampling = Sampling(temperature=0.8, top_k=40, seed=module.config.seed)
+        (new,) = generate(model, [prompt], min(SAMPLE_TOKENS, seq_len - len(prompt) + 1), sampling)
+    text = tokenizer.decode(prompt)
+    return text, tokenizer.decode(prompt + new)[len(text) :]
+
+
+def plot_loss(folder: RunFolder, title: str) -> None:
+    rows = folder.read_metrics()
+    with picture(folder.path / "loss.png") as ((axes,),):
+        for key, label, style in (
+            ("train/loss", "training", {"linewidth": 0.8}),
+            ("val/loss", "validation", {"marker": "o"}),
+        ):
+            known = [row for row in rows if row.get(key) is not None]
+            axes.plot([row["tokens"] for row in known], [row[key] for row in known], label=label, **style)
+        axes.set(title=title, xlabel="tokens", ylabel="loss (nats per token)")
+        axes.xaxis.set_major_formatter(short_number)
+        axes.grid(alpha=0.25)
+        axes.legend()

@@ -1,0 +1,77 @@
+"""What happens between two optimizer steps, in order: validate, log, save, perhaps stop."""
+
+import math
+import os
+from typing import Any
+
+import lightning as L
+import torch
+
+from skimlm.checkpoint import Checkpoint, checkpoint_path, saved_steps
+from skimlm.evaluation.loss import validation_metrics
+from skimlm.tracking import Tracker
+from skimlm.training.metrics import Metrics
+from skimlm.training.module import LanguageModel
+from skimlm.training.stopping import StopRequest
+
+
+class Supervisor(L.Callback):
+    def __init__(self, module: LanguageModel, tracker: Tracker, stop: StopRequest) -> None:
+        self.module, self.tracker, self.stop = module, tracker, stop
+        self.metrics: Metrics | None = None
+
+    def on_train_start(self, *_: Any) -> None:
+        self.stop.listen()  # Lightning has just put in a handler of its own, which saves nothing and exits with 0
+        if self.stop.signalled:
+            raise SystemExit(self.stop.signalled)
+        self.metrics = Metrics(self.module, self.tracker)
+
+    def on_train_batch_end(self, trainer: L.Trainer, _: Any, outputs: Any, batch: Any, batch_index: int) -> None:
+        module, config, metrics = self.module, self.module.config, self.metrics
+        if (batch_index + 1) % module.placement.accumulation or metrics is None:
+            return
+        last = module.step == config.trainer.max_steps
+        trainer.should_stop = stopping = not last and self.stop.agree()
+        # A validation that is due still runs, or the log would differ from an unbroken run's.
+        validating = last or module.step % config.trainer.validate_every_n_steps == 0
+        saving = module.step % config.checkpoint.every_n_steps == 0
+        if not (metrics.note_step() or validating or saving or stopping):
+            return
+        rows = metrics.collect()
+        if validating:
+            rows[-1] |= validation_metrics(module.validate(), module.mixture.validation_texts)
+        metrics.write(rows)
+        healthy = not metrics.nonfinite_steps and math.isfinite(rows[-1].get("val/loss", 0))
+        if last and not math.isfinite(rows[-1]["val/loss"]):
+            raise metrics.diverged()
+        if last or stopping or (saving and healthy):
+            if not torch.stack([p.isfinite().all() for p in module.parameters()]).all():
+                raise metrics.diverged()
+            if trainer.is_global_zero:
+                self._save()
+        metrics.restart_clock()
+
+    def close(self) -> None:
+        if self.metrics:
+            self.metrics.close()
+
+    def _save(self) -> None:
+        module, folder = self.module, self.module.plan.folder
+        with folder.metrics_file.open() as log:  # after a power cut, the log must still reach the checkpoint
+            os.fsync(log.fileno())
+        Checkpoint(
+            global_step=module.step,
+            state_dict=dict(module.model.state_dict()),
+            optimizer_state=module.optimizer.named_state(),
+            config=module.config.plain(),
+            tokenizer=module.tokenizer.files,
+            data_fingerprint=module.mixture.fingerprint,
+            wandb_run_id=folder.read_about()["wandb_run_id"],
+        ).save(checkpoint_path(folder.path, module.step))
+
+        steps = saved_steps(folder.path)
+        scored = [(row["val/loss"], row["step"]) for row in folder.read_metrics() if row.get("val/loss") is not None]
+        _, best = min(((loss, step) for loss, step in scored if step in steps), default=(None, None))
+        for step in steps[: -module.config.checkpoint.keep]:
+            if step != best:
+                checkpoint_path(folder.path, step).unlink()
