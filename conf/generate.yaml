@@ -10,6 +10,7 @@ temperature: 0.8  # 0 is greedy
 top_k: null
 top_p: 1.0
 seed: 0
+attention: {}  # changes, as in attention.select_count=8
 device: auto  # cuda if there is one, else cpu
 precision: auto  # bf16 or fp32; auto is bf16 on a GPU that has it
 backend: auto  # reference (PyTorch), fused (Triton), or auto: fused on a GPU

@@ -40,6 +40,12 @@ data:
   batch_tokens: 4096  # in one optimizer step, over all devices; rounded down to whole sequences
   mask_documents: false  # keep attention within each document
   workers: 0
+  needles:  # teach the model to find needles
+    fraction: 0.0  # of the sequences
+    tasks: [multi_key]
+    answer_weight: 5.0  # of an answer's tokens in the loss
+    start_length: 96  # puzzles grow from this many tokens to data.seq_len
+    curriculum_fraction: 0.6  # over this share of the steps
 
 optimizer:
   lr: 3.0e-3
@@ -63,6 +69,13 @@ trainer:
 checkpoint:
   every_n_steps: 100
   keep: 3  # the latest ones. The one with the best validation loss is kept too
+
+needle:  # the run's needle grid, which scripts/needle.py and scripts/compare.py start from
+  every_n_steps: null  # also evaluate it during training
+  tasks: [single]
+  lengths: null  # default: half, once and twice data.seq_len
+  depths: [0.0, 0.25, 0.5, 0.75, 1.0]
+  samples: 32
 
 logger:
   project: skimlm

@@ -1,6 +1,7 @@
 """Batches of a fixed shape. A training batch is a pure function of the seed and the step."""
 
 from collections.abc import Iterator
+from random import Random
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 
 from skimlm.data.config import DataConfig
+from skimlm.data.lessons import Lessons
 from skimlm.data.mixture import Mixture
+from skimlm.data.tokenizer import Tokenizer
 
 
 class Batch(NamedTuple):
@@ -36,9 +39,12 @@ class Batch(NamedTuple):
 class TrainingBatches(torch.utils.data.Dataset[Batch]):
     """Item i is the i-th micro-batch of the whole run, counted across devices."""
 
-    def __init__(self, mixture: Mixture, config: DataConfig, separator_id: int, seed: int, micro_batch: int) -> None:
-        self.mixture, self.config, self.separator_id = mixture, config, separator_id
+    def __init__(
+        self, mixture: Mixture, config: DataConfig, tokenizer: Tokenizer, seed: int, total_steps: int, micro_batch: int
+    ) -> None:
+        self.mixture, self.config, self.separator_id = mixture, config, tokenizer.separator_id
         self.seed, self.micro_batch = seed, micro_batch
+        self.lessons = Lessons(config.needles, tokenizer, config.seq_len, total_steps)
         self._latest: tuple[int, Batch] | None = None
 
     def __getitem__(self, index: int) -> Batch:
@@ -49,11 +55,18 @@ class TrainingBatches(torch.utils.data.Dataset[Batch]):
 
     def step(self, step: int) -> Batch:
         """All the sequences of a step. Their weights sum to 1, so the micro-batches' losses simply add up."""
-        size = self.config.batch_size
-        tokens = np.stack([self.mixture.sample(self.seed, step * size + row) for row in range(size)])
+        config, samples = self.config, range(step * self.config.batch_size, (step + 1) * self.config.batch_size)
+        tokens = np.stack([self.mixture.sample(self.seed, index) for index in samples])
         weights = np.ones_like(tokens[:, 1:], np.float64)
-        boundaries = tokens[:, :-1] == self.separator_id if self.config.mask_documents else None
-        return Batch.of(tokens, weights / weights.sum(), boundaries)
+        boundaries = (tokens[:, :-1] == self.separator_id) & config.mask_documents
+        for row, index in enumerate(samples):
+            if int((index + 1) * config.needles.fraction) > int(index * config.needles.fraction):
+                self.lessons.rewrite(tokens[row], weights[row], boundaries[row], step, Random(f"{self.seed} {index}"))
+        # This depends on the step alone, so a compiled model sees at most one change of its inputs' form.
+        packed = config.mask_documents or (
+            config.needles.fraction and self.lessons.episode_length(step) < config.seq_len
+        )
+        return Batch.of(tokens, weights / weights.sum(), boundaries if packed else None)
 
 
 def validation_batches(tokens: np.ndarray, seq_len: int, size: int, separator_id: int | None) -> Iterator[Batch]:

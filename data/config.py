@@ -2,14 +2,17 @@
 
 import codecs
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from skimlm.errors import UserError
-from skimlm.settings import Settings, explaining_settings
+from skimlm.settings import Fraction, Settings, explaining_settings
 
 Format = Literal["text", "json", "jsonl", "csv", "parquet", "arrow"]
+Task = Literal["single", "multi_key", "multi_value", "multi_query", "passkey"]
+Tasks = Annotated[list[Task], Field(min_length=1)]
+Wording = Literal["compact", "natural"]
 
 
 class Source(Settings):
@@ -60,6 +63,14 @@ class WeightedSource(Source):
     weight: PositiveFloat = 1.0
 
 
+class NeedleLessons(Settings):
+    fraction: Fraction
+    tasks: Tasks
+    answer_weight: PositiveFloat
+    start_length: PositiveInt
+    curriculum_fraction: Fraction
+
+
 class DataConfig(Source):
     mix: list[dict[str, Any]]
     tokenizer: str
@@ -68,6 +79,7 @@ class DataConfig(Source):
     batch_tokens: PositiveInt
     mask_documents: bool
     workers: NonNegativeInt
+    needles: NeedleLessons
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:

@@ -11,6 +11,7 @@ from skimlm.data.store import open_store
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
 
+EXCERPT_CHARS = 2_000_000  # of the validation text, kept in a run folder for haystacks
 PERIOD = 4096  # samples after which the pattern of sources repeats
 
 
@@ -38,6 +39,7 @@ class Mixture:
                 )
         self.validation = np.concatenate([store.validation for store in self.stores])
         self.validation_texts = [text for store in self.stores for text in store.validation_texts]
+        self.validation_excerpt = "\n\n".join(self.validation_texts)[:EXCERPT_CHARS]
 
     def sample(self, seed: int, index: int) -> np.ndarray:
         """`seq_len + 1` tokens. Each pass over a store visits all of its stretches, in a new order."""

@@ -11,7 +11,9 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from skimlm.data.config import Source
+from skimlm.data.documents import Counts, documents
 from skimlm.data.formats import Text, checked_text, format_of, read_file, require_column
+from skimlm.data.holdout import take_first
 from skimlm.errors import UserError, first_line
 
 NOT_CONTENT = {"__pycache__", "__MACOSX"}
@@ -53,6 +55,16 @@ def open_corpus(source: Source, validation: bool = False) -> Corpus:
         held_out = {file.resolve() for file in find_files([source.validation], source, "data.validation")[0]}
         files = [file for file in files if file.resolve() not in held_out]
     return Files(source, files, notes)
+
+
+def read_text(pattern: str, setting: str, most_chars: int = 1 << 23) -> str:
+    """The start of some files' documents, as one text."""
+    source = Source(
+        source="files", path=pattern, name=None, split="train", column="text", format=None, encoding="utf-8",
+        quoted=True, min_document_chars=0, validation=None, validation_chars=most_chars,
+    )  # fmt: skip
+    files = Files(source, *find_files([str(source.path)], source, setting))
+    return "\n\n".join(take_first(documents(files.texts(), 0, Counts()), most_chars).texts)
 
 
 def find_files(patterns: list[str], source: Source, setting: str) -> tuple[list[Path], list[str]]:

@@ -1,5 +1,6 @@
 """Bytes, or any transformers tokenizer, behind one small interface. Text never turns into a special token."""
 
+import copy
 import hashlib
 import tempfile
 from abc import ABC, abstractmethod
@@ -30,6 +31,10 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
+
+    def chat_frame(self) -> tuple[list[int], list[int]]:
+        """The ids that go before a user's message, and between it and the reply."""
+        return [], []
 
     @property
     def fingerprint(self) -> str:
@@ -69,7 +74,8 @@ class TransformersTokenizer(Tokenizer):
         self.separator_id = next(token for token in candidates if token is not None)
         self.vocab_size = max(self.inner.get_vocab().values()) + 1
         self._files = self._save()
-        self._fast = getattr(self.inner, "backend_tokenizer", None)
+        # A copy, because the wrapper resets these options on its own at each call.
+        self._fast = copy.deepcopy(getattr(self.inner, "backend_tokenizer", None))
         if self._fast is not None:
             self._fast.no_truncation()
             self._fast.no_padding()
@@ -89,6 +95,20 @@ class TransformersTokenizer(Tokenizer):
     @property
     def files(self) -> dict[str, bytes]:
         return self._files
+
+    def chat_frame(self) -> tuple[list[int], list[int]]:
+        if not self.inner.chat_template:
+            marked, bos = self.inner.encode("a"), self.inner.bos_token_id
+            return [bos] if marked[0] == bos else [], []
+        text = self.inner.apply_chat_template(
+            [{"role": "user", "content": "<message>"}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+        )
+        # The template writes its own BOS, if the model wants one.
+        before, after = (self.inner.encode(part, add_special_tokens=False) for part in text.split("<message>"))
+        return before, after
 
     @cached_property
     def fingerprint(self) -> str:

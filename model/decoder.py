@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from skimlm.errors import UserError
-from skimlm.model.attention.base import Attention, Context, RMSNorm
+from skimlm.model.attention.base import Attention, Context, Insight, RMSNorm
 from skimlm.model.cache import Buffers, Cache
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Backend, Layout
@@ -62,15 +62,30 @@ class Decoder(nn.Module):
         """Logits, `[B, T, vocabulary]`. Attention does not reach back past a token where `boundaries` is true."""
         return self.head(self.hidden_states(ids, boundaries=boundaries, cache=cache))
 
-    def hidden_states(self, ids: Tensor, *, boundaries: Tensor | None = None, cache: Cache | None = None) -> Tensor:
+    def hidden_states(
+        self,
+        ids: Tensor,
+        *,
+        boundaries: Tensor | None = None,
+        cache: Cache | None = None,
+        insights: dict[Attention, Insight] | None = None,
+    ) -> Tensor:
         layout = self._layout(ids, boundaries, cache)
         x = self.embedding(ids)
-        context = Context(layout, self.rope, self.rope.at(layout.positions, x.dtype), self.backend)
+        context = Context(layout, self.rope, self.rope.at(layout.positions, x.dtype), self.backend, insights)
         for index, layer in enumerate(self.layers):
             x = layer(x, context, cache.layers[index] if cache else Buffers())
         if cache:
             cache.advance(layout)
         return self.norm(x)
+
+    def inspect(
+        self, ids: Tensor, *, boundaries: Tensor | None = None, cache: Cache | None = None
+    ) -> tuple[Tensor, dict[int, Insight]]:
+        """The hidden states, and the gates and selections of each layer that has any."""
+        found: dict[Attention, Insight] = {}
+        hidden = self.hidden_states(ids, boundaries=boundaries, cache=cache, insights=found)
+        return hidden, {index: found[layer] for index, layer in enumerate(self.attentions()) if layer in found}
 
     def new_cache(self, capacity: int | None = None) -> Cache:
         return Cache(len(self.layers), capacity)

@@ -60,6 +60,8 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 def _quoted(argument: str, literal: Collection[str]) -> str:
     """Hydra would strip the space from `prompt='def '`, and refuse brackets and commas in a file's name."""
     key, _, value = argument.partition("=")
+    if key.startswith("attention.") and "checkpoint" in literal:
+        return f"++{argument}"  # which keys exist depends on the checkpoint
     if key not in literal or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL):
         return argument
     if key == "prompt":

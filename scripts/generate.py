@@ -15,8 +15,8 @@ if not __package__:  # run from a checkout that is not installed
 from pydantic import PositiveInt
 
 from skimlm.errors import UserError
+from skimlm.evaluation.loading import Loading
 from skimlm.scripts.command import run_command
-from skimlm.scripts.loading import Loading
 from skimlm.terminal import RowPrinter
 
 
@@ -31,10 +31,11 @@ def generate_command(settings: dict[str, Any]) -> None:
     if request.prompt and request.prompts:
         raise UserError("prompt and prompts are both set: use one of them")
 
+    from skimlm.evaluation.subject import Subject
     from skimlm.model.generation import Sampling, stream
     from skimlm.model.ops.backend import describe_backend
 
-    sampling, subject = Sampling(**settings), request.load()
+    sampling, subject = Sampling(**settings), Subject.load(request)
     model, tokenizer = subject.model, subject.tokenizer
     prompts = [[tokenizer.separator_id, *tokenizer.encode(text)] for text in request.prompts or [request.prompt]]
     printer, started, count = RowPrinter(prompts, tokenizer.decode), time.perf_counter(), 0

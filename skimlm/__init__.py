@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
@@ -21,10 +21,14 @@ def load(
     device: str | torch.device = "cpu",
     dtype: torch.dtype | None = None,
     backend: Backend = "auto",
+    attention: dict[str, Any] | None = None,
     trust_code: bool = False,
 ) -> tuple[Decoder, Tokenizer]:
-    """The model, in eval mode, and the tokenizer of a run folder or a checkpoint file."""
+    """The model, in eval mode, and the tokenizer of a run folder or a checkpoint file.
+
+    `attention` changes settings that need no new weights, as in `attention={"select_count": 8}`.
+    """
     from skimlm.checkpoint import find_checkpoint
 
-    model, tokenizer = find_checkpoint(Path(path).expanduser()).restore(backend, trust_code)
+    model, tokenizer = find_checkpoint(Path(path).expanduser()).restore(backend, trust_code, attention)
     return model.to(device=device, dtype=dtype).eval(), tokenizer

@@ -4,6 +4,7 @@ import pickle
 import re
 import sys
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -67,11 +68,19 @@ class Checkpoint:
             raise UserError(f"{path} has format version {version}, and this skimlm reads {FORMAT_VERSION}: upgrade it")
         return cls(**{field.name: content[field.name] for field in fields(cls)})
 
-    def restore(self, backend: Backend = "auto", trust_code: bool = False) -> tuple[Decoder, Tokenizer]:
-        tokenizer = from_files(self.tokenizer, trust_code)
+    def restore(
+        self, backend: Backend = "auto", trust_code: bool = False, attention: Mapping[str, Any] | None = None
+    ) -> tuple[Decoder, Tokenizer]:
+        """`attention` changes some of the attention's settings, such as `select_count`."""
+        tokenizer, settings = from_files(self.tokenizer, trust_code), {**self.config["attention"], **(attention or {})}
         with explaining_settings("model"):
             shape = ModelConfig(**self.config["model"])
-        model = build_model(shape, self.config["attention"], len(tokenizer), backend=backend, trust_code=trust_code)
+        model = build_model(shape, settings, len(tokenizer), backend=backend, trust_code=trust_code)
+        if {k: x.shape for k, x in model.state_dict().items()} != {k: x.shape for k, x in self.state_dict.items()}:
+            cause = ", ".join(f"attention.{key}" for key in attention or {}) or "its own config"
+            raise UserError(
+                f"the checkpoint's weights do not fit {cause}: only settings that add no weights can change"
+            )
         model.load_state_dict(self.state_dict)
         return model, tokenizer
 

@@ -36,6 +36,11 @@ class RunFolder:
     def validation_file(self) -> Path:
         return self.path / "validation.txt"
 
+    @property
+    def positions_file(self) -> Path:
+        """The latest validation loss at each position in the context."""
+        return self.path / "loss_by_position.json"
+
     def read_config(self) -> dict[str, Any]:
         try:
             config = yaml.safe_load(self.config_file.read_bytes())

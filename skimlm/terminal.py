@@ -1,9 +1,11 @@
-"""Printing for people."""
+"""Text for people: tables, commands to copy, and streamed generations."""
 
+import csv
+import io
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 
@@ -60,3 +62,15 @@ class RowPrinter:
         if final or not text.endswith("\ufffd"):  # otherwise a character may be half written
             print(printable(text[len(self.decode(row[start : self._shown])) :]), end="", flush=True)
             self._shown = len(row)
+
+
+def csv_text(rows: Sequence[Mapping[str, object]]) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    out = io.StringIO()
+    writer = csv.DictWriter(out, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    for row in rows:
+        writer.writerow(
+            {k: f"'{v}" if isinstance(v, str) and re.match(r"[=+\-@\t\r]", v) else v for k, v in row.items()}
+        )
+    return out.getvalue()

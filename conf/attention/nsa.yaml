@@ -6,6 +6,7 @@ select_count: ${.sizes.${block_sizes}.select_count}  # blocks that a query reads
 window: ${.sizes.${block_sizes}.window}  # keys in the window, the query's own included
 compressor: mlp  # or pool
 shared_kv: false  # one K and V projection for all three branches
+branches: [compressed, selected, window]  # the gate of any other is held at 0
 
 sizes:
   tiny: {compress_block: 8, compress_stride: 4, select_block: 16, select_count: 6, window: 32}

@@ -13,6 +13,15 @@ from skimlm.model.rope import Rope, Rotation
 
 
 @dataclass(frozen=True)
+class Insight:
+    """What an attention that gates branches and selects blocks did in one layer."""
+
+    gates: dict[str, Tensor]  # by branch, [B, T, H]
+    blocks: Tensor  # [B, T, KH, n]: the blocks read, or -1
+    block_size: int
+
+
+@dataclass(frozen=True)
 class Context:
     """What every layer of one pass needs to know about the tokens."""
 
@@ -20,6 +29,7 @@ class Context:
     rope: Rope
     rotate: Rotation  # by the tokens' own positions
     backend: Backend
+    insights: dict["Attention", Insight] | None  # if given, attentions that have something to show add to it
 
 
 class RMSNorm(nn.RMSNorm):

@@ -1,15 +1,18 @@
 """Native Sparse Attention (Yuan et al., arXiv 2502.11089)."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from pydantic import PositiveInt, validate_call
 from torch import Tensor, nn
 
-from skimlm.model.attention.base import Attention, Context, KeyValue
+from skimlm.model.attention.base import Attention, Context, Insight, KeyValue
 from skimlm.model.cache import Buffers
 from skimlm.model.config import ModelConfig
-from skimlm.model.ops import Band, Blocks, nsa_attention
+from skimlm.model.ops import Band, Blocks, nsa_attention, select_blocks
+
+Branch = Literal["compressed", "selected", "window"]
+BRANCHES = get_args(Branch)
 
 
 class Compressor(nn.Module):
@@ -43,11 +46,12 @@ class NSA(Attention):
         window: PositiveInt,
         compressor: Literal["mlp", "pool"],
         shared_kv: bool,
+        branches: set[Branch],
     ) -> None:
         super().__init__(config)  # its `kv` serves the selected branch
         self.blocks = Blocks(compress_block, compress_stride, select_block, select_count)
         self.blocks.check()
-        self.window, self.local_reach = window, window - 1
+        self.window, self.local_reach, self.branches = window, window - 1, branches
         self.kv_cmp = None if shared_kv else KeyValue(config)
         self.kv_win = None if shared_kv else KeyValue(config)
         self.compress_k = Compressor(compress_block, config.head_dim, compressor == "mlp")
@@ -64,22 +68,30 @@ class NSA(Attention):
             inside = context.rope.at(torch.arange(blocks.shape[2], device=x.device), x.dtype)
             return context.rope.at(begins, x.dtype)(self.compress_k(inside(blocks)))
 
-        positions, band = context.layout.positions, self.blocks.compressed
+        layout, band, q = context.layout, self.blocks.compressed, context.rotate(self.q(x))
+        k_cmp = cache.pooled("k_cmp", k_cmp, layout.positions, band, compress_keys)
+        gates = self.gates(x).unflatten(2, (-1, 3)).sigmoid()
+        if len(self.branches) < 3:
+            gates = torch.stack([gates[..., i] * (name in self.branches) for i, name in enumerate(BRANCHES)], -1)
+        if context.insights is not None:
+            picks = select_blocks(q, k_cmp, self.blocks, layout=layout, backend=context.backend)
+            by_branch = dict(zip(BRANCHES, gates.unbind(-1), strict=True))
+            context.insights[self] = Insight(by_branch, picks, self.blocks.select_block)
         out = nsa_attention(
-            context.rotate(self.q(x)),
-            cache.pooled("k_cmp", k_cmp, positions, band, compress_keys),
-            cache.pooled("v_cmp", v_cmp, positions, band, lambda blocks, _: self.compress_v(blocks)),
+            q,
+            k_cmp,
+            cache.pooled("v_cmp", v_cmp, layout.positions, band, lambda blocks, _: self.compress_v(blocks)),
             cache.all("k_slc", context.rotate(k)),
             cache.all("v_slc", v),
             cache.recent("k_win", context.rotate(k_win), self.local_reach),
             cache.recent("v_win", v_win, self.local_reach),
-            self.gates(x).unflatten(2, (-1, 3)).sigmoid(),
+            gates,
             compress_block=self.blocks.compress_block,
             compress_stride=self.blocks.compress_stride,
             select_block=self.blocks.select_block,
             select_count=self.blocks.select_count,
             window=self.window,
-            layout=context.layout,
+            layout=layout,
             backend=context.backend,
         )
         return self.out(out.flatten(2))

@@ -33,3 +33,14 @@ def validation_metrics(sums: Tensor, texts: Iterable[str]) -> dict[str, float]:
     targets, nats, text_nats = sums.sum(1).tolist()
     text_bytes = sum(len(text.encode()) for text in texts)
     return {"val/loss": nats / targets, "val/bits_per_byte": text_nats / math.log(2) / text_bytes}
+
+
+@torch.no_grad()
+def mean_gates(model: Decoder, batch: Batch) -> dict[str, float]:
+    batch = batch.to(model.device)
+    _, insights = model.inspect(batch.ids, boundaries=batch.boundaries)
+    return {
+        f"gates/layer_{layer}/{branch}": gate.float().mean().item()
+        for layer, insight in insights.items()
+        for branch, gate in insight.gates.items()
+    }

@@ -7,10 +7,10 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from skimlm.data.config import DataConfig
 from skimlm.errors import UserError
+from skimlm.evaluation.grid import Grid
 from skimlm.model.config import ModelConfig
-from skimlm.settings import Backend, Seed, Settings, explaining_settings
+from skimlm.settings import Accelerator, Backend, Fraction, Precision, Seed, Settings, explaining_settings
 
-Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -38,14 +38,18 @@ class TrainerConfig(Settings):
     max_minutes: PositiveFloat | None
     validate_every_n_steps: PositiveInt
     micro_batch_tokens: PositiveInt
-    accelerator: Literal["auto", "cpu", "cuda"]
-    precision: Literal["auto", "bf16", "fp32"]
+    accelerator: Accelerator
+    precision: Precision
     devices: PositiveInt | Literal["auto"]
 
 
 class CheckpointConfig(Settings):
     every_n_steps: PositiveInt
     keep: PositiveInt
+
+
+class NeedleSchedule(Grid):
+    every_n_steps: PositiveInt | None
 
 
 class LoggerConfig(Settings):
@@ -64,6 +68,7 @@ class RunConfig(Settings):
     optimizer: OptimizerConfig
     trainer: TrainerConfig
     checkpoint: CheckpointConfig
+    needle: NeedleSchedule
     logger: LoggerConfig
 
     @classmethod

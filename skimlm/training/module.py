@@ -7,7 +7,6 @@ a resume does not depend on Lightning's counters, which go stale when the device
 import signal
 import zlib
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import lightning as L
@@ -15,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from skimlm.data.batches import Batch, TrainingBatches, validation_batches
+from skimlm.data.batches import Batch, TrainingBatches
 from skimlm.data.mixture import Mixture
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
-from skimlm.evaluation.loss import token_losses, validation_sums
-from skimlm.hardware import autocast, pick_device, pick_dtype
+from skimlm.evaluation.loss import token_losses
+from skimlm.hardware import pick_device, pick_dtype
 from skimlm.model.decoder import Decoder
 from skimlm.training.config import RunConfig
 from skimlm.training.optimizer import Optimizer, learning_rate
@@ -64,6 +63,9 @@ class LanguageModel(L.LightningModule):
         super().__init__()
         self.plan, self.config, self.placement = plan, plan.config, placement
         self.model, self.tokenizer, self.mixture = model, tokenizer, mixture
+        self.batches = TrainingBatches(
+            mixture, self.config.data, tokenizer, self.config.seed, self.config.trainer.max_steps, placement.micro_batch
+        )
         self._losses: list[Tensor] = []
         self.lr, self.loss_and_norm = 0.0, torch.empty(0)  # of the latest step
 
@@ -73,11 +75,10 @@ class LanguageModel(L.LightningModule):
         return self.plan.first_step + self.global_step
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        config, (_, _, devices, micro_batch, accumulation) = self.config, vars(self.placement).values()
-        batches = TrainingBatches(self.mixture, config.data, self.tokenizer.separator_id, config.seed, micro_batch)
-        first, end = (step * devices * accumulation for step in (self.step, config.trainer.max_steps))
+        config, devices = self.config, self.placement.devices
+        first, end = (step * devices * self.placement.accumulation for step in (self.step, config.trainer.max_steps))
         return DataLoader(
-            batches,
+            self.batches,
             batch_size=None,
             sampler=range(first + self.global_rank, end, devices),
             num_workers=config.data.workers,
@@ -104,22 +105,6 @@ class LanguageModel(L.LightningModule):
         self._losses.clear()
         self.lr = learning_rate(self.config.optimizer, self.step + 1, self.config.trainer.max_steps)
         self.loss_and_norm = torch.stack([loss, self.optimizer.prepare(self.lr, loss)])
-
-    def validate(self) -> Tensor:
-        """`validation_sums` over all ranks."""
-        data, separator = self.config.data, self.tokenizer.separator_id
-        batches = validation_batches(
-            self.mixture.validation,
-            data.seq_len,
-            self.placement.micro_batch,
-            separator if data.mask_documents else None,
-        )
-        self.model.eval()
-        with autocast(self.device, self.placement.dtype):
-            mine = islice(batches, self.global_rank, None, self.placement.devices)
-            sums = validation_sums(self.model, mine, data.seq_len, separator)
-        self.model.train()
-        return self.trainer.strategy.reduce(sums, reduce_op="sum")
 
 
 def _ignore_stop_signals(worker: int) -> None:

@@ -23,13 +23,11 @@ from skimlm.paths import write_text
 from skimlm.settings import differences
 from skimlm.terminal import command_line
 from skimlm.tracking import Tracker
-from skimlm.training import summary
+from skimlm.training import checks, summary
 from skimlm.training.module import LanguageModel, Placement
 from skimlm.training.plan import Plan, is_first_process
 from skimlm.training.stopping import StopRequest
 from skimlm.training.supervisor import Supervisor
-
-EXCERPT_CHARS = 2_000_000  # of the validation text, kept in the run folder for haystacks
 
 
 def train(plan: Plan, trust_code: bool = False) -> None:
@@ -76,7 +74,10 @@ def _assemble(plan: Plan, trust_code: bool) -> LanguageModel:
         changed = [key for key in differences(checkpoint.config, config.plain()) if key.startswith("data.")]
         cause = f"{', '.join(changed)} would change the data" if changed else f"{', '.join(mixture.names)} has changed"
         raise UserError(f"{cause} since step {checkpoint.global_step}: resume on the same text, or start a new run")
-    return LanguageModel(plan, model, tokenizer, mixture, placement)
+    module = LanguageModel(plan, model, tokenizer, mixture, placement)
+    if config.needle.every_n_steps:
+        checks.needle_search(module)
+    return module
 
 
 def _describe_run(module: LanguageModel) -> None:
@@ -92,7 +93,7 @@ def _describe_run(module: LanguageModel) -> None:
         **provenance(module.placement.device),
     }
     write_text(folder.about_file, json.dumps(about, indent=2))
-    write_text(folder.validation_file, "\n\n".join(module.mixture.validation_texts)[:EXCERPT_CHARS])
+    write_text(folder.validation_file, module.mixture.validation_excerpt)
 
 
 def _fit(module: LanguageModel, supervisor: Supervisor) -> None:

@@ -8,8 +8,8 @@ import lightning as L
 import torch
 
 from skimlm.checkpoint import Checkpoint, checkpoint_path, saved_steps
-from skimlm.evaluation.loss import validation_metrics
 from skimlm.tracking import Tracker
+from skimlm.training import checks
 from skimlm.training.metrics import Metrics
 from skimlm.training.module import LanguageModel
 from skimlm.training.stopping import StopRequest
@@ -34,12 +34,16 @@ class Supervisor(L.Callback):
         trainer.should_stop = stopping = not last and self.stop.agree()
         # A validation that is due still runs, or the log would differ from an unbroken run's.
         validating = last or module.step % config.trainer.validate_every_n_steps == 0
+        every = config.needle.every_n_steps
+        searching = every is not None and (last or module.step % every == 0)
         saving = module.step % config.checkpoint.every_n_steps == 0
-        if not (metrics.note_step() or validating or saving or stopping):
+        if not (metrics.note_step() or validating or searching or saving or stopping):
             return
         rows = metrics.collect()
         if validating:
-            rows[-1] |= validation_metrics(module.validate(), module.mixture.validation_texts)
+            rows[-1] |= checks.validate(module)
+        if searching and trainer.is_global_zero:
+            rows[-1] |= checks.find_needles(module, self.tracker)
         metrics.write(rows)
         healthy = not metrics.nonfinite_steps and math.isfinite(rows[-1].get("val/loss", 0))
         if last and not math.isfinite(rows[-1]["val/loss"]):

@@ -1,0 +1,51 @@
+"""Teaching a model to find needles: some of a batch's sequences become puzzles on their own text."""
+
+from itertools import pairwise
+from random import Random
+
+import numpy as np
+
+from skimlm.data.config import NeedleLessons
+from skimlm.data.puzzles import Writer, draw_puzzle, stretch
+from skimlm.data.tokenizer import Tokenizer
+from skimlm.errors import UserError
+
+
+class Lessons:
+    def __init__(self, config: NeedleLessons, tokenizer: Tokenizer, seq_len: int, total_steps: int) -> None:
+        self.config, self.seq_len, self.total_steps = config, seq_len, total_steps
+        self.writer = Writer(tokenizer, "compact")
+        shortest = min(config.start_length, seq_len)
+        for task in config.tasks if config.fraction else ():
+            puzzle = draw_puzzle(task, "compact", Random(0), held_out=False)
+            try:
+                self.writer.write(
+                    puzzle, stretch(self.writer.filler, 0, shortest), [0, 0, 0], shortest, as_prompt=False
+                )
+            except UserError:
+                raise UserError(
+                    f"a {task} lesson does not fit in {shortest} tokens: raise data.needles.start_length and data.seq_len"
+                ) from None
+
+    def episode_length(self, step: int) -> int:
+        """Grows geometrically to the whole sequence. Far needles are learned much sooner after near ones."""
+        start, steps = min(self.config.start_length, self.seq_len), self.config.curriculum_fraction * self.total_steps
+        return round(start * (self.seq_len / start) ** (step / steps)) if step < steps else self.seq_len
+
+    def rewrite(self, tokens: np.ndarray, weights: np.ndarray, boundaries: np.ndarray, step: int, rng: Random) -> None:
+        """Turn one sequence into as many episodes as fit, in place. Each is a document of its own."""
+        length, boundaries[:] = self.episode_length(step), False
+        edges = list(range(0, self.seq_len + 1, length))
+        if self.seq_len - edges[-1] >= self.config.start_length:
+            edges.append(self.seq_len)
+        for begin, end in pairwise(edges):
+            task = rng.choice(self.config.tasks)
+            # Depths beyond the ends pile up on them, or needles right beside the question would hardly ever occur.
+            depths = [min(max(rng.uniform(-0.1, 1.1), 0), 1) for _ in range(3)]
+            haystack = stretch(self.writer.filler, 0, end - begin) if task == "passkey" else tokens[begin:end]
+            puzzle = draw_puzzle(task, "compact", rng, held_out=False)
+            episode = self.writer.write(puzzle, haystack, depths, end - begin, as_prompt=False)
+            tokens[begin:end] = episode.ids
+            for answer in episode.answers:
+                weights[begin + answer.start - 1 : begin + answer.stop - 1] = self.config.answer_weight
+        boundaries[[edge for edge in edges[1:] if edge < self.seq_len]] = True

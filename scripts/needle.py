@@ -1,0 +1,75 @@
+"""Score a model on needles in a haystack, over a grid of lengths and depths.
+
+python scripts/needle.py checkpoint=runs/mine
+python scripts/needle.py checkpoint=runs/mine tasks=[single,multi_key] lengths=[256,1024] samples=64
+python scripts/needle.py checkpoint=runs/mine attention.branches=[compressed,window]
+"""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+if not __package__:  # run from a checkout that is not installed
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from pydantic import PositiveInt
+
+from skimlm.data.config import Wording
+from skimlm.errors import UserError
+from skimlm.evaluation.grid import Grid
+from skimlm.evaluation.loading import Loading
+from skimlm.scripts.command import run_command
+from skimlm.settings import Seed
+
+
+class Request(Loading):
+    haystack: str | None
+    wording: Wording | None
+    seed: Seed
+    batch_tokens: PositiveInt
+    out: str | None
+
+
+def needle_command(settings: dict[str, Any]) -> None:
+    grid = {key: value for key in Grid.model_fields if (value := settings.pop(key)) is not None}
+    request = Request(**settings)
+
+    from skimlm.data.sources import read_text
+    from skimlm.evaluation.needle import Search
+    from skimlm.evaluation.needle_report import describe, publish, score_all
+    from skimlm.evaluation.subject import Subject
+    from skimlm.model.ops.backend import describe_backend
+    from skimlm.tracking import Tracker
+
+    subject = Subject.load(request)
+    folder = subject.folder
+    if request.haystack:
+        haystack = read_text(request.haystack, "haystack")
+    elif folder and folder.validation_file.exists():
+        haystack = folder.validation_file.read_bytes().decode()
+    else:
+        raise UserError(f"{request.checkpoint} comes without held-out text: name some with haystack=FILE")
+    grid = {key: subject.config["needle"][key] for key in Grid.model_fields} | grid
+    search = Search(subject, Grid(**grid), haystack, request.wording, request.seed, request.batch_tokens)
+    variant = re.sub(r"[^\w.]+", "-", str(request.attention)).strip("-")
+    out = Path(request.out).expanduser() if request.out else (folder.path if folder else Path()) / "needle" / variant
+
+    print(f"{subject.title}; back end {describe_backend(subject.model.backend, subject.model.device)}")
+    if len(search.haystack) < search.lengths[-1]:
+        print(f"The haystack has {len(search.haystack):,} tokens, so it repeats in longer prompts.")
+    cells = score_all(search, out)
+    with Tracker(None if request.attention else folder) as tracker:
+        pictures = publish(search, cells, out, tracker)
+    print(describe(cells))
+    if not subject.was_taught_needles and not any(cell["accuracy"] for cell in cells):
+        print("A small model trained on plain text scores 0 whatever its attention. experiment=needle teaches it.")
+    print(f"Wrote {out / 'results.json'}, {', '.join(picture.name for picture in pictures)}")
+
+
+def main() -> None:
+    run_command("needle", __doc__, needle_command, ("checkpoint", "haystack", "out"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Running a needle grid to the end, and writing it down: results, a table and pictures."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from tqdm import tqdm
+
+from skimlm.evaluation.needle import Search
+from skimlm.evaluation.needle_pictures import LEGEND, draw_inside, draw_task
+from skimlm.paths import write_text
+from skimlm.run_folder import Row
+from skimlm.terminal import csv_text, table
+from skimlm.tracking import Tracker
+
+
+def score_all(search: Search, out: Path) -> list[Row]:
+    """Each cell is kept under `out/cells` as it finishes, and is never scored again for the same weights and setup."""
+    identity = json.dumps([search.subject.weights_digest(), search.setup], sort_keys=True)
+    kept = out / "cells" / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+    known = json.loads(kept.read_bytes())["cells"] if kept.exists() else []
+    by_place, cells = {(cell["task"], cell["length"], cell["depth"]): cell for cell in known}, []
+    places = search.places()
+    with tqdm(
+        total=sum(length for _, length, _ in places),
+        desc="needles",
+        bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
+        leave=False,
+    ) as bar:
+        for place in places:
+            if place not in by_place:
+                by_place[place] = search.score(*place)
+                _write_results(kept, search, list(by_place.values()))
+            cells.append(by_place[place])
+            _write_results(out / "results.json", search, cells)
+            bar.update(place[1])
+    return cells
+
+
+def _write_results(path: Path, search: Search, cells: list[Row]) -> None:
+    write_text(path, json.dumps({**search.setup, "cells": cells}, indent=1))
+
+
+def publish(search: Search, cells: list[Row], out: Path, tracker: Tracker) -> list[Path]:
+    """Returns the pictures."""
+    subject, pictures = search.subject, {}
+    _write_results(out / "results.json", search, cells)
+    write_text(out / "results.csv", csv_text(flat_cells(cells)))
+    for task in dict.fromkeys(cell["task"] for cell in cells):
+        pictures[f"needle/{task}"] = path = out / f"{task}.png"
+        draw_task(path, [cell for cell in cells if cell["task"] == task], f"{task}: {subject.title}")
+    if cells[0]["selected_by_layer"]:
+        # The worst cell within the training length is the one that needs explaining.
+        cell = min(cells, key=lambda c: (c["past_training_length"], c["accuracy"], -c["length"], abs(c["depth"] - 0.4)))
+        episode, _ = next(search.problems(cell["task"], cell["length"], cell["depth"]))
+        pictures["needle/selection"] = path = out / "selection.png"
+        draw_inside(path, subject.model, episode, f"{cell['task']} at depth {cell['depth']:g}: {subject.title}")
+    tracker.log_pictures(pictures, subject.step)
+    tracker.log_table("needle/cells", flat_cells(cells), subject.step)
+    return list(pictures.values())
+
+
+def flat_cells(cells: list[Row]) -> list[Row]:
+    return [
+        {key: value for key, value in cell.items() if not isinstance(value, dict)}
+        | {f"selected_in_layer_{layer}": share for layer, share in cell["selected_by_layer"].items()}
+        for cell in cells
+    ]
+
+
+def describe(cells: list[Row]) -> str:
+    selects = bool(cells[0]["selected_by_layer"])
+    header = ["task", "length", "depth", "accuracy", "95% interval", "log-prob", "needle's block selected, by layer"]
+    rows = [
+        [
+            cell["task"],
+            f"{cell['length']:,}{'*' if cell['past_training_length'] else ' '}",
+            f"{cell['depth']:.2f}{'†' if cell['within_window_reach'] else ' '}",
+            f"{cell['accuracy']:.2f}",
+            f"{cell['accuracy_low']:.2f} to {cell['accuracy_high']:.2f}",
+            f"{cell['log_probability']:.2f}",
+            " ".join(f"{share:.2f}" for share in cell["selected_by_layer"].values()),
+        ]
+        for cell in cells
+    ]
+    return f"{table(row if selects else row[:-1] for row in [header, *rows])}\n{LEGEND}"

@@ -1,0 +1,65 @@
+"""The evaluations that run during training. Each returns metrics for the current step's row."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from statistics import fmean
+
+import torch
+
+from skimlm.data.batches import Batch, validation_batches
+from skimlm.evaluation.loss import mean_gates, validation_metrics, validation_sums
+from skimlm.evaluation.needle import Search
+from skimlm.evaluation.needle_report import publish
+from skimlm.evaluation.subject import Subject
+from skimlm.hardware import autocast
+from skimlm.paths import write_text
+from skimlm.run_folder import Row
+from skimlm.tracking import Tracker
+from skimlm.training.module import LanguageModel
+
+
+@contextmanager
+def evaluating(module: LanguageModel) -> Iterator[None]:
+    module.model.eval()
+    with torch.no_grad(), autocast(module.placement.device, module.placement.dtype):
+        yield
+    module.model.train()
+
+
+def validate(module: LanguageModel) -> Row:
+    """The ranks share the batches, so all of them must call this."""
+    data, placement, separator = module.config.data, module.placement, module.tokenizer.separator_id
+
+    def batches() -> Iterator[Batch]:
+        ends = separator if data.mask_documents else None
+        return validation_batches(module.mixture.validation, data.seq_len, placement.micro_batch, ends)
+
+    with evaluating(module):
+        mine = islice(batches(), module.global_rank, None, placement.devices)
+        sums = validation_sums(module.model, mine, data.seq_len, separator)
+        gates = mean_gates(module.model, next(batches()))
+    sums = module.trainer.strategy.reduce(sums, reduce_op="sum")
+    if module.global_rank == 0:
+        by_position = {"step": module.step, "targets": sums[0].tolist(), "nats": sums[1].tolist()}
+        write_text(module.plan.folder.positions_file, json.dumps(by_position))
+    return validation_metrics(sums, module.mixture.validation_texts) | gates
+
+
+def needle_search(module: LanguageModel) -> Search:
+    """Raises if the run's grid cannot be evaluated."""
+    subject = Subject(module.model, module.tokenizer, module.config.plain(), module.step, module.plan.folder)
+    return Search(subject, module.config.needle, module.mixture.validation_excerpt)
+
+
+def find_needles(module: LanguageModel, tracker: Tracker) -> Row:
+    search = needle_search(module)
+    with evaluating(module):
+        cells = [search.score(*place) for place in search.places()]
+        publish(search, cells, module.plan.folder.path / "needle" / f"step_{module.step:06d}", tracker)
+    return {
+        f"needle/{task}/{measure}": fmean(cell[measure] for cell in cells if cell["task"] == task)
+        for task in search.grid.tasks
+        for measure in ("accuracy", "log_probability")
+    }
