@@ -42,7 +42,7 @@ data:
   workers: 0
   needles:  # teach the model to find needles
     fraction: 0.0  # of the sequences
-    tasks: [multi_key]
+    tasks: [single, multi_key, multi_key]  # a task that is listed twice is drawn twice as often
     answer_weight: 5.0  # of an answer's tokens in the loss
     start_length: 96  # puzzles grow from this many tokens to data.seq_len
     curriculum_fraction: 0.6  # over this share of the steps

@@ -32,6 +32,7 @@ FORMATS: dict[str, Format] = {
     **{".csv": "csv", ".tsv": "csv", ".tab": "csv", ".parquet": "parquet", ".pq": "parquet"},
     **{".arrow": "arrow", ".feather": "arrow", ".ipc": "arrow"},
 }
+LINES_ABOVE_HEADER = 10
 RECORDS_BEFORE_GIVING_UP = 10_000  # on finding the text column
 
 # Numbers stay as they were written, and pandas' NaN is a missing text.
@@ -164,18 +165,32 @@ def _read_records(path: Path, records: Iterator[tuple[str, Any]], column: str) -
         require_column(list(names), column, path)
 
 
+def _find_header(path: Path, lines: Iterator[str], column: str) -> tuple[int, str, list[str]] | None:
+    """Its index, its delimiter and its names. Blank rows, a title or Excel's `sep=;` may stand above it."""
+    first, titles_only = None, dict.fromkeys(",;\t|", True)
+    for index, line in zip(range(LINES_ABOVE_HEADER + 1), lines, strict=False):
+        if not line.strip(',;|\t\n "'):
+            continue
+        readings = [
+            (index, mark, next(csv.reader([line], delimiter=mark)))
+            for mark, possible in titles_only.items()
+            if possible
+        ]
+        readings.sort(key=lambda reading: -len(reading[2]))
+        for _, mark, cells in readings:
+            if (first is None or len(cells) > 1) and find_column(cells, column, path):
+                return index, mark, cells
+            # A title fills one cell. Below anything wider, a cell that reads "text" is data.
+            titles_only[mark] = sum(bool(cell.strip()) for cell in cells) == 1
+        first = first or readings[0]
+    return first
+
+
 def _read_csv(path: Path, lines: Iterator[str], source: Source) -> Iterator[Text]:
     csv.field_size_limit(sys.maxsize)
-    # Blank rows may come first, and so may the `sep=;` line that Excel reads.
-    numbered = ((n, line) for n, line in enumerate(lines) if line.strip(',;|\t\n "') and not line.startswith("sep="))
-    skipped, header_line = next(numbered, (0, None))
-    if header_line is None:
+    if (found := _find_header(path, lines, source.column)) is None:
         return
-    headers = {mark: next(csv.reader([header_line], delimiter=mark)) for mark in ",;\t|"}
-    delimiter = max(
-        headers, key=lambda mark: (find_column(headers[mark], source.column, path) is not None, len(headers[mark]))
-    )
-    header = headers[delimiter]
+    skipped, delimiter, header = found
     index = header.index(require_column(header, source.column, path))
     rows = csv.reader(
         lines,
@@ -200,11 +215,13 @@ def _read_arrow(path: Path, stream: pa.NativeFile, kind: Format, column: str) ->
     import pyarrow.parquet
 
     file = stream if stream.seekable() else pa.BufferReader(stream.read())
+    magic = file.read(6)
+    file.seek(0)
     if kind == "parquet":
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         name = require_column(table.schema_arrow.names, column, path)
         batches = table.iter_batches(256, columns=[name], use_threads=False)
-    elif file.read_at(6, 0) == b"ARROW1":
+    elif magic == b"ARROW1":
         table = pa.ipc.open_file(file)
         name, batches = (
             require_column(table.schema.names, column, path),

@@ -10,6 +10,8 @@ from skimlm.data.puzzles import Writer, draw_puzzle, stretch
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
 
+FULL_LENGTH_SHARE = 0.6
+
 
 class Lessons:
     def __init__(self, config: NeedleLessons, tokenizer: Tokenizer, seq_len: int, total_steps: int) -> None:
@@ -33,11 +35,14 @@ class Lessons:
         return round(start * (self.seq_len / start) ** (step / steps)) if step < steps else self.seq_len
 
     def rewrite(self, tokens: np.ndarray, weights: np.ndarray, boundaries: np.ndarray, step: int, rng: Random) -> None:
-        """Turn one sequence into as many episodes as fit, in place. Each is a document of its own."""
-        length, boundaries[:] = self.episode_length(step), False
-        edges = list(range(0, self.seq_len + 1, length))
-        if self.seq_len - edges[-1] >= self.config.start_length:
-            edges.append(self.seq_len)
+        """Turn one sequence into as many episodes as fit, in place. During the curriculum each is a document."""
+        longest, shortest, edges = self.episode_length(step), min(self.config.start_length, self.seq_len), [0]
+        while self.seq_len - edges[-1] >= shortest:
+            # A model that only ever meets one length learns to expect the question there.
+            length = longest if rng.random() < FULL_LENGTH_SHARE else rng.randint(shortest, longest)
+            edges.append(min(edges[-1] + length, self.seq_len))
+        boundaries[:] = False
+        boundaries[[edge for edge in edges[1:] if edge < self.seq_len]] = longest < self.seq_len
         for begin, end in pairwise(edges):
             task = rng.choice(self.config.tasks)
             # Depths beyond the ends pile up on them, or needles right beside the question would hardly ever occur.
@@ -48,4 +53,3 @@ class Lessons:
             tokens[begin:end] = episode.ids
             for answer in episode.answers:
                 weights[begin + answer.start - 1 : begin + answer.stop - 1] = self.config.answer_weight
-        boundaries[[edge for edge in edges[1:] if edge < self.seq_len]] = True

@@ -129,7 +129,8 @@ class Writer:
         values = question.values if question.ordered else sorted(question.values, key=place.__getitem__)
         if self.wording == "compact":
             answer = [token for value in values for token in (*encode(","), *encode(value))][len(encode(",")) :]
-            return encode(f" [{','.join(keys)}{'=' if question.ordered else '*'}"), answer, encode("] ")
+            # In a fact's own brackets, the model could not tell a question from a new fact, and would hedge.
+            return encode(" {" + ",".join(keys) + ("=" if question.ordered else "*")), answer, encode("} ")
         subject = f"secret code{'s' if len(values) > 1 else ''} of {' and '.join(keys)}"
         subject, verb = subject if question.ordered else f"three {subject}", "are" if len(values) > 1 else "is"
         ids = encode(f"\n\nQuestion: What {verb} the {subject}?") + self._turn + encode(f"The {subject} {verb}")

@@ -108,9 +108,11 @@ def _walk(folder: Path, ignored: set[str]) -> Iterator[Path]:
     for entry in sorted(folder.iterdir()):
         if entry.name.startswith(".") or entry.name in ignored:
             continue
-        if not entry.is_dir():
+        if entry.is_file() or not entry.exists():  # a broken link is reported when it is read
             yield entry
-        elif not folder.resolve().is_relative_to(entry.resolve()):  # a link to a parent would never end
+        elif entry.is_dir() and not folder.resolve().is_relative_to(
+            entry.resolve()
+        ):  # a link to a parent would never end
             yield from _walk(entry, ignored)
 
 

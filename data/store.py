@@ -16,7 +16,6 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from skimlm.data.config import Source
 from skimlm.data.documents import Counts, documents
@@ -25,6 +24,7 @@ from skimlm.data.sources import Corpus, open_corpus
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
 from skimlm.paths import cache_folder, lock, write_text
+from skimlm.terminal import progress_bar
 
 STORE_VERSION = 1
 BATCH_CHARS = 1 << 20
@@ -112,7 +112,7 @@ def _build(
 
     with (
         (folder / "train.bin").open("ab") as file,
-        tqdm(total=1, desc="tokenising", bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}", leave=False) as bar,
+        progress_bar("tokenising", 1) as bar,
     ):
 
         def save() -> float:

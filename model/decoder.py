@@ -117,7 +117,7 @@ class Decoder(nn.Module):
         for name, module in self.named_modules():
             if isinstance(module, nn.Linear | nn.Embedding):
                 # Seeding by name gives all attentions the same start in the weights that they share.
-                generator = torch.Generator(module.weight.device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+                generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
                 std = 0.02 if name in ("embedding", "head") else (3 * module.weight.shape[1]) ** -0.5
                 module.weight.normal_(std=std, generator=generator)
                 if (bias := getattr(module, "bias", None)) is not None:

@@ -4,7 +4,8 @@ import difflib
 import os
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any, NoReturn
 
@@ -32,11 +33,20 @@ def run_command(
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints errors itself, at length
 
     def job(config: DictConfig) -> None:
-        with explaining_settings():
+        with _one_line_errors(name), explaining_settings():
             action(resolved(config))
 
-    try:
+    with _one_line_errors(name):
         hydra.main("pkg://skimlm.conf", name, version_base="1.3")(job)()
+
+
+@contextmanager
+def _one_line_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except (UserError, OSError) as error:
         _fail(str(error))
     except (HydraException, OmegaConfBaseException) as error:

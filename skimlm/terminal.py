@@ -1,4 +1,4 @@
-"""Text for people: tables, commands to copy, and streamed generations."""
+"""Text for people: progress, tables, commands to copy, and streamed generations."""
 
 import csv
 import io
@@ -7,6 +7,16 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+
+def progress_bar(description: str, total: float, **options: Any) -> "tqdm[Any]":
+    """Quick work shows none, and a log file gets a line now and then."""
+    pause = 0.2 if sys.stderr.isatty() else 30
+    options = {"bar_format": "{l_bar}{bar}| {elapsed}<{remaining}{postfix}", "leave": False, "delay": pause} | options
+    return tqdm(desc=description, total=total, mininterval=pause, maxinterval=60, dynamic_ncols=True, **options)
 
 
 def printable(text: str) -> str:

@@ -1,7 +1,30 @@
+import io
+import json
+import os
+import random
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
+import hydra
 import pytest
 import torch
+
+from skimlm.checkpoint import find_checkpoint
+from skimlm.model.build import build_model
+from skimlm.run_folder import RunFolder
+from skimlm.scripts.command import resolved
+from skimlm.scripts.train import Launch
+from skimlm.training.config import RunConfig
+
+ROOT = Path(__file__).parents[1]
+ATTENTIONS = sorted(path.stem for path in (ROOT / "conf/attention").glob("*.yaml"))
+SMALL_SHAPE = ["model.dim=32", "model.heads=4", "model.kv_heads=2", "model.head_dim=8", "model.mlp_dim=48"]
+QUICK = [*SMALL_SHAPE, "data.seq_len=128", "data.batch_tokens=512", "data.validation_chars=1500", "trainer.max_steps=6"]
+QUICK += ["trainer.accelerator=cpu", "trainer.validate_every_n_steps=3", "checkpoint.every_n_steps=2"]
+each_attention = pytest.mark.parametrize("attention", ATTENTIONS)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
@@ -28,3 +51,106 @@ def with_gradients(function, inputs, dtype=None):
     out = function(*leaves)
     dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out)
     return [out.detach(), *torch.autograd.grad(out, leaves, dout, allow_unused=True, materialize_grads=True)]
+
+
+def compose(*overrides):
+    """The run config that `python train.py OVERRIDES` would use."""
+    with hydra.initialize_config_module("skimlm.conf", version_base="1.3"):
+        settings = resolved(hydra.compose("train", list(overrides)))
+    Launch.take_from(settings)
+    return RunConfig.parse(settings)
+
+
+def small_model(attention, *overrides, backend="reference", dtype=torch.float64):
+    """Every weight is random, those that start at zero too, or a test could not see them."""
+    config = compose(f"attention={attention}", *SMALL_SHAPE, *overrides)
+    model = build_model(config.model, config.attention, 50, backend=backend)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * 0.15
+    return model.to(DEVICE, torch.float32 if backend == "fused" else dtype).eval(), config
+
+
+def random_ids(*shape, seed=0):
+    return torch.randint(50, shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+
+
+def run(script, *arguments):
+    """A command, in this process, which saves seconds of imports. Returns its exit code and all that it printed."""
+    out, argv, environment = io.StringIO(), sys.argv, dict(os.environ)
+    sys.argv = [f"scripts/{script}.py", *map(str, arguments)]
+    try:
+        with redirect_stdout(out), redirect_stderr(out):
+            import_module(f"skimlm.scripts.{script}").main()
+    except SystemExit as stop:
+        return stop.code, out.getvalue()
+    finally:
+        sys.argv = argv
+        os.environ.clear()
+        os.environ.update(environment)
+    return 0, out.getvalue()
+
+
+def succeeds(script, *arguments):
+    code, output = run(script, *arguments)
+    assert code == 0, output
+    return output
+
+
+def refusal(script, *arguments):
+    """The one line that a command stops with."""
+    code, output = run(script, *arguments)
+    lines = [line for line in output.splitlines() if line.strip() and not line.startswith("tokenising")]
+    assert code == 2 and len(lines) == 1 and lines[0].startswith("error: "), output
+    return lines[0]
+
+
+def train(folder, *overrides):
+    return succeeds("train", *QUICK, f"run_dir={folder}", *overrides)
+
+
+def metrics(folder, *keys):
+    rows = RunFolder(Path(folder)).read_metrics()
+    return [[row.get(key) for key in keys] for row in rows] if keys else rows
+
+
+def weights(path):
+    return find_checkpoint(Path(path)).state_dict
+
+
+def assert_same_weights(a, b, tolerance=0.0):
+    a, b = weights(a), weights(b)
+    assert a.keys() == b.keys()
+    for name in a:
+        assert_close(a[name], b[name], tolerance, name)
+
+
+def prose(words, seed=0):
+    rng = random.Random(seed)
+    return " ".join("".join(rng.choices("etaoinshr", k=rng.randint(2, 7))) for _ in range(words)) + "."
+
+
+def write_corpus(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def write_tokenizer(folder, extra_tokens=0, **options):
+    """A byte-level BPE, trained here so that no test needs the hub."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = ["<s>", "<|endoftext|>", *(f"<unused{i}>" for i in range(extra_tokens))]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400 + extra_tokens, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    bpe.train_from_iterator([prose(3000)], trainer)
+    bpe.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    PreTrainedTokenizerFast(
+        tokenizer_object=bpe, bos_token="<s>", eos_token="<|endoftext|>", **options
+    ).save_pretrained(folder)
+    return str(folder)

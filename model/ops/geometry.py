@@ -128,6 +128,5 @@ class Blocks(NamedTuple):
         return self.select_count - 2
 
     def pairs(self, length: int) -> int:
-        """Query-key pairs of one head over one document, in the compressed and selected branches."""
-        far = max(length - self.sparse_from, 0) * self.far_count * self.select_block
-        return self.compressed.pairs(length) + self.near.pairs(length) + far
+        """Query-key pairs of one head over one document, in two branches. A query's own block counts whole."""
+        return self.compressed.pairs(length) + Band.window(self.sparse_from).pairs(length)

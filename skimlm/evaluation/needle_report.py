@@ -4,13 +4,11 @@ import hashlib
 import json
 from pathlib import Path
 
-from tqdm import tqdm
-
 from skimlm.evaluation.needle import Search
 from skimlm.evaluation.needle_pictures import LEGEND, draw_inside, draw_task
 from skimlm.paths import write_text
 from skimlm.run_folder import Row
-from skimlm.terminal import csv_text, table
+from skimlm.terminal import csv_text, progress_bar, table
 from skimlm.tracking import Tracker
 
 
@@ -21,12 +19,7 @@ def score_all(search: Search, out: Path) -> list[Row]:
     known = json.loads(kept.read_bytes())["cells"] if kept.exists() else []
     by_place, cells = {(cell["task"], cell["length"], cell["depth"]): cell for cell in known}, []
     places = search.places()
-    with tqdm(
-        total=sum(length for _, length, _ in places),
-        desc="needles",
-        bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
-        leave=False,
-    ) as bar:
+    with progress_bar("needles", sum(length for _, length, _ in places)) as bar:
         for place in places:
             if place not in by_place:
                 by_place[place] = search.score(*place)

@@ -1,18 +1,17 @@
 """A row of metrics for every step: to `metrics.jsonl`, wandb and the progress bar."""
 
 import math
-import sys
 import time
 
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 from torch import Tensor
-from tqdm import tqdm
 
 from skimlm.errors import UserError
 from skimlm.hardware import peak_memory
 from skimlm.model.work import training_flops_per_token
 from skimlm.run_folder import Row
+from skimlm.terminal import progress_bar
 from skimlm.tracking import Tracker
 from skimlm.training.module import LanguageModel
 
@@ -32,13 +31,12 @@ class Metrics:
         self._peak_flops = peak and peak * placement.devices
         earlier = module.plan.folder.read_metrics()
         self._seconds: float = earlier[-1]["seconds"] if earlier else 0.0
-        self._bar = tqdm(
-            desc="training",
-            total=config.trainer.max_steps,
+        self._bar = progress_bar(
+            "training",
+            config.trainer.max_steps,
             initial=module.step,
             unit="step",
-            dynamic_ncols=True,
-            mininterval=0.2 if sys.stderr.isatty() else 30,
+            bar_format=None,
             disable=not self.writes,
         )
         self.restart_clock()
