@@ -121,7 +121,7 @@ class Files:
         self.source, self.files, self.notes = source, files, notes
         stats = {file: [x.stat() for x in (sorted(file.rglob("*")) if file.is_dir() else [file])] for file in files}
         # Tools restore a file's modification time, but nothing can restore its change time.
-        self.identity = [(str(f), [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats[f]]) for f in files]
+        self.identity: object = [(str(f), [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats[f]]) for f in files]
         self._sizes = [sum(stat.st_size for stat in stats[file]) for file in files]
         self._finished_bytes, self._raw = 0, pa.BufferReader(b"")
 

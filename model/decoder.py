@@ -70,13 +70,11 @@ class Decoder(nn.Module):
         cache: Cache | None = None,
         insights: dict[Attention, Insight] | None = None,
     ) -> Tensor:
-        layout = self._layout(ids, boundaries, cache)
-        x = self.embedding(ids)
-        context = Context(layout, self.rope, self.rope.at(layout.positions, x.dtype), self.backend, insights)
+        context, x = self.context(ids, boundaries, cache, insights), self.embedding(ids)
         for index, layer in enumerate(self.layers):
             x = layer(x, context, cache.layers[index] if cache else Buffers())
         if cache:
-            cache.advance(layout)
+            cache.advance(context.layout)
         return self.norm(x)
 
     def inspect(
@@ -101,7 +99,13 @@ class Decoder(nn.Module):
     def device(self) -> torch.device:
         return self.embedding.weight.device
 
-    def _layout(self, ids: Tensor, boundaries: Tensor | None, cache: Cache | None) -> Layout:
+    def context(
+        self,
+        ids: Tensor,
+        boundaries: Tensor | None,
+        cache: Cache | None,
+        insights: dict[Attention, Insight] | None = None,
+    ) -> Context:
         if ids.ndim != 2 or not ids.numel():
             raise UserError(f"ids must have the shape [batch, time] and at least one token, not {tuple(ids.shape)}")
         if boundaries is not None and (boundaries.shape != ids.shape or boundaries.dtype != torch.bool):
@@ -109,8 +113,14 @@ class Decoder(nn.Module):
         batch, tokens = ids.shape
         self.check_length(tokens + (cache.length if cache else 0))
         if cache:
-            return cache.layout(ids, boundaries)
-        return Layout.plain(batch, tokens, tokens, ids.device) if boundaries is None else Layout.packed(boundaries)
+            layout = cache.layout(ids, boundaries)
+        else:
+            layout = (
+                Layout.plain(batch, tokens, tokens, ids.device) if boundaries is None else Layout.packed(boundaries)
+            )
+        return Context(
+            layout, self.rope, self.rope.at(layout.positions, self.head.weight.dtype), self.backend, insights
+        )
 
     @torch.no_grad()
     def _init_weights(self, seed: int) -> None:

@@ -61,8 +61,8 @@ def resolved(config: DictConfig) -> dict[str, Any]:
     if "block_sizes" in settings and settings["block_sizes"] not in ("tiny", "paper"):
         raise UserError(f"block_sizes={settings['block_sizes']} is unknown: use tiny or paper")
     settings = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    settings.pop("block_sizes", None)
-    if isinstance(settings.get("attention"), dict):
+    if "block_sizes" in settings and isinstance(settings.get("attention"), dict):
+        del settings["block_sizes"]
         settings["attention"].pop("sizes", None)
     return settings
 
@@ -88,9 +88,12 @@ def _fail(message: str) -> NoReturn:
 
 def _explain(error: Exception, name: str) -> str:
     message = str(error)
-    if isinstance(error, MissingConfigException) and error.options:
+    if isinstance(error, MissingConfigException):
         group, _, choice = str(error.missing_cfg_file).partition("/")
-        return f"{group}={choice} is unknown: use {', '.join(error.options)}"
+        choices = (
+            sorted(file.name.removesuffix(".yaml") for file in (CONFIGS / group).iterdir()) if choice else ["--help"]
+        )
+        return f"{group}={choice} is unknown: use {', '.join(choices)}"
     if isinstance(error, OverrideParseException):
         return f"{error.override} cannot be read: write key=value, and quote odd characters twice, as in key='\"a=b\"'"
     if match := re.search(r"Could not override '([^']+)'", message):

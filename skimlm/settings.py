@@ -27,7 +27,8 @@ def explaining_settings(*section: str) -> Iterator[None]:
         yield
     except ValidationError as error:
         first = error.errors()[0]
-        key = ".".join([*section, *(part for part in first["loc"] if isinstance(part, str) and "[" not in part)])
+        key = ".".join([*section, *(str(part) for part in first["loc"] if str(part).isidentifier())])
+        key = key.removesuffix(".str")  # pydantic names the member of a union that it tried
         match first["type"]:
             case "value_error":
                 message = str(first["ctx"]["error"])
@@ -42,7 +43,7 @@ def explaining_settings(*section: str) -> Iterator[None]:
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under their dotted names."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat

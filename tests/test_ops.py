@@ -322,7 +322,7 @@ def test_impossible_blocks_are_refused(blocks, message):
 
 
 def test_bad_tensors_are_refused():
-    with pytest.raises(UserError, match="6 query heads .* 4 KV heads"):
+    with pytest.raises(UserError, match=r"6 query heads .* 4 KV heads"):
         nsa()(*nsa_inputs(40, heads=6, kv_heads=4))
     q, k_cmp, v_cmp, *rest = nsa_inputs(40)
     with pytest.raises(UserError, match="k_cmp has 5 keys, but these queries need 9"):

@@ -76,8 +76,19 @@ def test_a_run_opens_with_a_summary_and_leaves_its_files(finished):
 
 @each_attention
 def test_the_model_learns_real_text(attention, tmp_path):
-    train(tmp_path, f"attention={attention}", "trainer.max_steps=100", "optimizer.lr=0.01", "data.seq_len=256",
-          "data.batch_tokens=1024", "data.validation_chars=20000", "trainer.validate_every_n_steps=100", "checkpoint.every_n_steps=100")  # fmt: skip
+    train(
+        tmp_path,
+        f"attention={attention}",
+        "trainer.max_steps=100",
+        "model.dim=64",
+        "optimizer=muon",
+        "optimizer.lr=0.01",
+        "data.seq_len=256",
+        "data.batch_tokens=1024",
+        "data.validation_chars=20000",
+        "trainer.validate_every_n_steps=100",
+        "checkpoint.every_n_steps=100",
+    )
     counts = np.bincount(Mixture(compose("data.validation_chars=20000").data, ByteTokenizer()).validation)
     shares = counts[counts > 0] / counts.sum()
     assert metrics(tmp_path)[-1]["val/loss"] < 0.85 * -(shares * np.log(shares)).sum()
@@ -86,8 +97,17 @@ def test_the_model_learns_real_text(attention, tmp_path):
 @each_attention
 def test_on_random_tokens_the_held_out_loss_stays_at_ln_v(attention, tmp_path):
     (path := tmp_path / "noise.txt").write_text("".join(random.Random(0).choices("0123456789abcdef", k=400_000)))
-    train(tmp_path / "run", f"attention={attention}", "data=files", f"data.path={path}", "trainer.max_steps=150", "optimizer.lr=0.01",
-          "data.validation_chars=8000", "trainer.validate_every_n_steps=150", "checkpoint.every_n_steps=150")  # fmt: skip
+    train(
+        tmp_path / "run",
+        f"attention={attention}",
+        "data=files",
+        f"data.path={path}",
+        "trainer.max_steps=150",
+        "optimizer.lr=0.01",
+        "data.validation_chars=8000",
+        "trainer.validate_every_n_steps=150",
+        "checkpoint.every_n_steps=150",
+    )
     assert math.log(16) - 0.005 < metrics(tmp_path / "run")[-1]["val/loss"] < math.log(16) + 0.03
 
 
@@ -293,7 +313,8 @@ def test_wandb_without_a_key_goes_offline_and_a_resume_keeps_its_run(tmp_path, m
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
-    assert "logs offline" in train(folder := tmp_path / "run", "logger=wandb")
+    folder = tmp_path / "run"
+    assert "logs offline" in train(folder, "logger=wandb")
     succeeds("train", f"resume={folder}", "trainer.max_steps=8")
     succeeds("needle", f"checkpoint={folder}", "samples=1", "depths=[0]", "lengths=[64]")
     assert {run.name.rpartition("-")[2] for run in folder.glob("wandb/offline-run-*")} == {

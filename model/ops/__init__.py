@@ -18,7 +18,11 @@ from skimlm.model.ops.geometry import Band, Blocks, Layout
 
 __all__ = ["Backend", "Band", "Blocks", "Layout", "band_attention", "dense_attention", "nsa_attention", "select_blocks"]
 
+# A `TorchFunctionMode` then sees an op as one call, which is how the benchmark takes it out of a layer.
+_visible_to_modes = torch.overrides.wrap_torch_function(lambda q, *_, **__: (q,))
 
+
+@_visible_to_modes
 def dense_attention(
     q: Tensor, k: Tensor, v: Tensor, *, layout: Layout | None = None, backend: Backend = "auto"
 ) -> Tensor:
@@ -41,6 +45,7 @@ def dense_attention(
         return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True).transpose(1, 2)
 
 
+@_visible_to_modes
 def band_attention(
     q: Tensor, k: Tensor, v: Tensor, band: Band, *, layout: Layout | None = None, backend: Backend = "auto"
 ) -> Tensor:
@@ -51,6 +56,7 @@ def band_attention(
     return _path(backend, q).band_attention(q, _not_empty(k), _not_empty(v), band, layout)
 
 
+@_visible_to_modes
 def nsa_attention(
     q: Tensor,
     k_cmp: Tensor,

@@ -42,7 +42,7 @@ class _Attention(torch.autograd.Function):
             out, lse = _band_forward(queries, keys, values, first, stop)
             ctx.chunks = [] if far is None else list(far_chunks(far, k.shape[1], block, queries.shape[3]))
             for groups, steps in ctx.chunks:
-                _far_forward(*(x.flatten(0, 2)[groups] for x in (queries, out, lse)), keys, values, steps)
+                _far_forward([x.flatten(0, 2)[groups] for x in (queries, out, lse)], keys, values, steps)
         ctx.save_for_backward(q, k, v, first, stop, out, lse)
         return out.flatten(2, 3).to(q.dtype)
 
@@ -132,8 +132,9 @@ def _gather(index: Tensor, *tensors: Tensor) -> Iterator[Tensor]:
     return (x.index_select(0, index.flatten()).view(len(index), -1, x.shape[-1]) for x in tensors)
 
 
-def _far_forward(q: Tensor, out: Tensor, lse: Tensor, k: Tensor, v: Tensor, steps: list[Runs]) -> None:
+def _far_forward(by_query: list[Tensor], k: Tensor, v: Tensor, steps: list[Runs]) -> None:
     """Fold the far blocks into a chunk's `out` and `lse`, in place."""
+    q, out, lse = by_query
     parts, top = [], lse.clone()
     for runs in steps:
         (rows,), (keys, values) = _gather(runs.groups, q), _gather(runs.keys, k.flatten(0, 2), v.flatten(0, 2))

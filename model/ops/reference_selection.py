@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from skimlm.model.ops.geometry import Blocks, Layout
-from skimlm.model.ops.tiling import TILE_SCORES, hide, widen
+from skimlm.model.ops.tiling import TILE_SCORES, hide, scale, widen
 
 
 @torch.no_grad()
@@ -14,7 +14,7 @@ def far_blocks(q: Tensor, k_cmp: Tensor, blocks: Blocks, layout: Layout) -> Tens
     far = layout.positions.new_full((batch, tokens, k_cmp.shape[2], blocks.far_count), -1)
     furthest = layout.positions.amax(0).tolist()
     # In a span this short only the first token's document can be long enough to have a choice.
-    height = min(max(TILE_SCORES // (batch * heads * k_cmp.shape[1]), 64), blocks.sparse_from)
+    height = min(max(scale(q) * TILE_SCORES // (batch * heads * k_cmp.shape[1]), 64), blocks.sparse_from)
     for begin in range(0, tokens, height):
         span = slice(begin, begin + height)
         if max(furthest[span]) >= blocks.sparse_from:

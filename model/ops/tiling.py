@@ -14,6 +14,11 @@ CHUNK_ROWS = 1 << 18  # partial results of far blocks held at once
 RUN_ROWS = 128
 
 
+def scale(like: Tensor) -> int:
+    """On a GPU, a launch costs more than a cache miss."""
+    return 16 if like.is_cuda else 1
+
+
 def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
@@ -29,7 +34,7 @@ def band_tiles(first: Tensor, stop: Tensor, q: Tensor) -> Iterator[tuple[slice, 
     lowest_stop, highest_stop = (x.tolist() for x in stop.aminmax(dim=0))
     width = min(max(b - a for a, b in zip(lowest_first, highest_stop, strict=True)) + 1, TILE_KEYS)
     # A tile much taller than the band is wide would be mostly masked.
-    height = max(min(TILE_SCORES // (len(q) * q.shape[2] * q.shape[3] * width), width // 4), 32)
+    height = max(min(scale(q) * TILE_SCORES // (len(q) * q.shape[2] * q.shape[3] * width), scale(q) * width // 4), 32)
 
     def key_spans(begin: int, end: int) -> Iterator[tuple[slice, Tensor | None]]:
         step = TILE_KEYS * height // (end - begin)
@@ -69,8 +74,8 @@ def far_chunks(far: Tensor, key_count: int, block: int, group_size: int) -> Iter
     first_keys = (arange(batch)[:, None, None, None] * key_count + far) * kv_heads + arange(kv_heads)[:, None]
     first_keys = first_keys.masked_fill_(far < 0, -1).flatten(0, 2)
     length = min(max(min(RUN_ROWS, 4 * block) // group_size, 1), tokens)
-    chunk = max(CHUNK_ROWS // (count * group_size), 1)
-    step = max(TILE_SCORES // (length * group_size * max(block, 64)), 1)
+    chunk = max(scale(far) * CHUNK_ROWS // (count * group_size), 1)
+    step = max(scale(far) * TILE_SCORES // (length * group_size * max(block, 64)), 1)
     for begin in range(0, len(first_keys), chunk):
         picks = first_keys[begin : begin + chunk].flatten()
         live = (picks >= 0).nonzero()[:, 0]

@@ -33,7 +33,7 @@ class Optimizer(torch.optim.Optimizer):
         matrices = [module.weight for module in model.layers.modules() if isinstance(module, nn.Linear)]
         tables = list(dict.fromkeys([model.embedding.weight, model.head.weight]))
         decayed = set(matrices + tables)
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": tables if config.name == "muon" else tables + matrices},
             {"params": [p for p in self.named.values() if p not in decayed], "weight_decay": 0.0},
         ]

@@ -6,13 +6,12 @@ import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from skimlm.checkpoint import Checkpoint, checkpoint_path, find_checkpoint, newest_checkpoint, run_of, saved_steps
 from skimlm.errors import UserError
-from skimlm.paths import lock
+from skimlm.paths import lock, unused
 from skimlm.run_folder import RunFolder
 from skimlm.settings import differences
 from skimlm.training.config import RunConfig
@@ -51,7 +50,7 @@ class Plan:
             if folder.config_file.exists():
                 raise UserError(f"another process has just started a run in {folder.path}: choose another run_dir")
         for damaged in (checkpoint_path(folder.path, later) for later in saved_steps(folder.path) if later > step):
-            damaged.rename(_unused(damaged.with_suffix(".damaged")))
+            damaged.rename(unused(damaged.with_suffix(".damaged")))
         for leftover in (folder.path / "checkpoints").glob(".*.partial"):
             leftover.unlink()
         folder.write_config(self.config.plain())
@@ -88,7 +87,7 @@ def plan_resume(source: Path, overrides: Mapping[str, Any], run_dir: Path | None
                 f"{home} has checkpoints after step {step}, which would be overwritten: set another run_dir"
             )
     name = home.resolve() if home else Path("runs", config.attention_name)
-    plan = _enter(config, run_dir or _unused(name.with_name(f"{name.name}-from-{step}")))
+    plan = _enter(config, run_dir or unused(name.with_name(f"{name.name}-from-{step}")))
     if plan.checkpoint is None:
         plan.checkpoint, plan.parent = checkpoint, RunFolder(home) if home else None
     return plan
@@ -145,9 +144,4 @@ def _default_folder(config: RunConfig) -> Path:
         # A requeued job keeps its id, and so finds its own run and no other job's.
         digest = hashlib.sha256(config.model_dump_json().encode()).hexdigest()[:6]
         return Path("runs", f"{config.attention_name}-job{job}-{digest}")
-    return _unused(Path("runs", f"{config.attention_name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))
-
-
-def _unused(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}-{n}") if n > 1 else path for n in count(1))
-    return next(name for name in names if not name.exists())
+    return unused(Path("runs", f"{config.attention_name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))

@@ -127,7 +127,7 @@ def nsa_forward(
     q: Tensor, kv: list[Tensor], gates: Tensor, blocks: Blocks, window: int, layout: Layout
 ) -> tuple[Tensor, list[Branch], Tensor, Tensor]:
     """The output, then what the backward pass needs: the branches, and each chunk's sorted owners and pairs."""
-    branches = [band_forward(q, *kv[2 * i : 2 * i + 2], band, layout) for i, band in enumerate(blocks.bands(window))]
+    branches = [band_forward(q, kv[2 * i], kv[2 * i + 1], band, layout) for i, band in enumerate(blocks.bands(window))]
     (compressed, selected, recent), shape = branches, shape_of(q, kv[3])
     out = torch.empty_like(selected.out)
     owners = q.new_empty(*q.shape[:2], shape.KH, blocks.far_count, dtype=torch.int32)

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import triton
+from triton.runtime.errors import OutOfResources, PTXASError
 
 from skimlm.model.ops.kernels.rows import Shape, padded
 from skimlm.paths import cache_folder
@@ -37,9 +39,27 @@ DEFAULTS = {
     "nsa_decode": (Tile(1024, 128, 8, 3), Tile(1024, 64, 8, 3), Tile(1024, 32, 8, 2), Tile(1024, 16, 8, 2)),
 }
 
+# What the benchmark's `tune=` tries.
+CANDIDATES = {
+    kernel: [Tile(*tile) for tile in candidates]
+    for kernel, candidates in {
+        "band_forward": [(64, 64, 4, 3), (64, 128, 4, 3), (128, 64, 4, 3), (128, 64, 8, 3), (128, 128, 8, 3)],
+        "band_query_gradient": [(64, 64, 4, 2), (64, 64, 4, 3), (128, 32, 4, 3), (128, 64, 8, 3), (128, 128, 8, 2)],
+        "band_key_gradients": [(32, 64, 4, 3), (64, 64, 4, 2), (64, 64, 4, 3), (32, 128, 8, 3), (64, 128, 8, 3)],
+        "block_scores": [(64, 64, 4, 3), (128, 32, 4, 3), (128, 64, 4, 3), (128, 64, 8, 3), (256, 64, 8, 3)],
+        "pick_blocks": [(32, 16, 1, 1), (32, 32, 1, 1), (16, 64, 1, 1), (128, 16, 4, 1)],
+        "far_forward": [(64, 64, 4, 2), (64, 64, 4, 3), (64, 64, 4, 5), (128, 64, 4, 3), (128, 64, 8, 3)],
+        "far_backward": [(32, 64, 4, 3), (64, 64, 4, 2), (64, 64, 4, 3), (64, 64, 8, 3), (128, 64, 8, 2)],
+        "band_splits": [(16, 64, 2, 3), (16, 64, 4, 3), (16, 128, 4, 2), (16, 128, 4, 3)],
+        "nsa_decode": [(1024, 64, 4, 4), (1024, 128, 4, 3), (1024, 128, 8, 3), (1024, 256, 8, 3)],
+    }.items()
+}
+DECODING = "band_splits", "nsa_decode"
+DoesNotFit = OutOfResources, PTXASError
+
 
 def tile_for(kernel: str, shape: Shape, like: torch.Tensor) -> Tile:
-    if like.is_cuda and (tile := tuned_tiles(like.device).get(tuning_key(kernel, shape, like.dtype))):
+    if tile := tuned_tiles(like.device).get(tuning_key(kernel, shape, like.dtype)):
         return tile
     row_bytes = padded(max(shape.D, shape.E)) * like.element_size()
     return DEFAULTS[kernel][max(int(math.log2(row_bytes // 32)) - 2, 0)]
@@ -50,11 +70,12 @@ def tuning_key(kernel: str, shape: Shape, dtype: torch.dtype) -> str:
 
 
 def tuned_file(device: torch.device) -> Path:
-    return cache_folder() / "tiles" / f"{torch.cuda.get_device_name(device).replace('/', '-')}.json"
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return cache_folder() / "tiles" / f"{card.replace('/', '-')}, triton {triton.__version__}.json"
 
 
 @functools.cache
 def tuned_tiles(device: torch.device) -> dict[str, Tile]:
-    """What the benchmark's `tune=true` found fastest on this kind of card."""
+    """What the benchmark's `tune=` found fastest on this kind of card."""
     file = tuned_file(device)
     return {key: Tile(*tile) for key, tile in json.loads(file.read_text()).items()} if file.exists() else {}

@@ -1,0 +1,1 @@
+"""Timing the attentions as ops, layers and whole steps, beside their peers."""

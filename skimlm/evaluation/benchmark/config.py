@@ -1,0 +1,45 @@
+"""The benchmark's settings. `conf/benchmark.yaml` explains each."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from skimlm.settings import Accelerator, Backend, Precision, Settings
+
+Level = Literal["op", "layer", "step"]
+Phase = Literal["forward", "backward", "train", "prefill", "decode"]
+HeadShape = Annotated[str, Field(pattern=r"^[1-9]\d*/[1-9]\d*/[1-9]\d*$")]
+
+
+class Sweep(Settings):
+    """What to time. A suite is a list of changes to this."""
+
+    attentions: Annotated[list[str], Field(min_length=1)]
+    levels: Annotated[list[Level], Field(min_length=1)]
+    phases: Annotated[list[Phase], Field(min_length=1)]
+    shapes: Annotated[list[HeadShape], Field(min_length=1)] | None
+    lengths: Annotated[list[Annotated[int, Field(ge=2)]], Field(min_length=1)] | None
+    batch: PositiveInt
+    decode_batch: PositiveInt
+    documents: PositiveInt
+    layers: PositiveInt
+    inputs: Literal["random", "text"]
+    with_peers: bool
+
+
+class BenchmarkConfig(Sweep):
+    cases: list[dict[str, Any]]
+    block_sizes: Literal["tiny", "paper"]
+    checkpoint: str | None
+    peers: list[str]
+    tune: list[HeadShape]
+    seconds: PositiveFloat
+    max_minutes: PositiveFloat | None
+    device: Accelerator
+    precision: Precision
+    backend: Backend
+    out: str | None
+
+    def sweeps(self) -> list[Sweep]:
+        shared = self.model_dump(include=set(Sweep.model_fields))
+        return [Sweep(**shared | case) for case in self.cases or [{}]]

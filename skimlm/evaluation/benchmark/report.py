@@ -1,0 +1,113 @@
+"""The benchmark's tables and picture."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from skimlm.evaluation.benchmark.runner import OURS
+from skimlm.plots import picture
+from skimlm.run_folder import Row
+from skimlm.terminal import table
+
+SETTING = "shape", "inputs", "documents", "level", "phase", "batch"
+
+
+def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[object, ...], list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[key] for key in keys)].append(row)
+    return groups
+
+
+def add_speedups(rows: list[Row]) -> None:
+    """Against the fastest dense kernel of the same case, whether it is ours or a peer's."""
+    for case in grouped((row for row in rows if "ms" in row), *SETTING, "length").values():
+        if dense := [row["ms"] for row in case if row["attention"] == "dense"]:
+            for row in case:
+                row["against_dense"] = min(dense) / row["ms"]
+
+
+def _name(row: Row) -> str:
+    return row["attention"] if row["kernel"] == OURS else f"{row['attention']} ({row['kernel']})"
+
+
+def _title(row: Row) -> str:
+    packed = f", {row['documents']} documents" if row["documents"] > 1 else ""
+    return f"{row['level']} {row['phase']}, {row['shape']}, batch {row['batch']}, {row['inputs']} inputs{packed}"
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+
+
+def crossover(rows: list[Row]) -> str:
+    """For one kernel over its lengths."""
+    rows = sorted(rows, key=lambda row: row["length"])
+    losing = [row["length"] for row in rows if row["against_dense"] <= 1]
+    ahead = [row["length"] for row in rows if row["length"] > max(losing, default=0)]
+    lost = f"loses at {', '.join(f'{length:,}' for length in losing)}"
+    if not losing:
+        return f"is ahead of dense at every length, from {ahead[0]:,}"
+    return f"overtakes dense by {ahead[0]:,} tokens, and {lost}" if ahead else f"does not overtake dense: it {lost}"
+
+
+def describe(rows: list[Row]) -> str:
+    parts = []
+    for case in grouped(rows, *SETTING).values():
+        timed = [row for row in case if "ms" in row]
+        lines = [["", "length", "ms", "× dense", "TFLOP/s", "peak MB"]] + [
+            [
+                _name(r),
+                f"{r['length']:,}",
+                *map(_number, (r["ms"], r.get("against_dense"), r.get("tflops"), r["peak_bytes"] / 1e6)),
+            ]
+            for r in timed
+        ]
+        parts += [f"\n{_title(case[0])}", table(lines)]
+        parts += [f"{_name(row)} at {row['length']:,}: {row['failure']}" for row in case if "failure" in row]
+        for series in grouped((row for row in timed if "against_dense" in row), "attention", "kernel").values():
+            if series[0]["attention"] != "dense":
+                parts.append(f"{_name(series[0])} {crossover(series)}")
+        for series in grouped((row for row in timed if row.get("kernels")), "attention").values():
+            row = max(series, key=lambda row: row["length"])
+            shares = [
+                [k["name"], f"{k['share']:.0%}", _number(k["ms"]), _number(k["tflops"])]
+                for k in row["kernels"]
+                if k["share"] >= 0.01
+            ]
+            parts.append(
+                "\n" + table([[f"{_name(row)} at {row['length']:,}, by kernel", "share", "ms", "TFLOP/s"], *shares])
+            )
+    return "\n".join(parts)
+
+
+def draw(path: Path, rows: list[Row], title: str) -> bool:
+    """A panel for each setting that has several lengths. Returns whether there was any."""
+    cases = [
+        c for c in grouped((row for row in rows if "ms" in row), *SETTING).values() if len(grouped(c, "length")) > 1
+    ]
+    if not cases:
+        return False
+    cases.sort(key=lambda case: ("op", "layer", "step").index(case[0]["level"]))
+    attentions, columns = list(grouped(rows, "attention")), min(len(cases), 4)
+    with picture(path, rows=-(-len(cases) // columns), columns=columns, size=(4, 3)) as grid:
+        for axes, case in zip(grid.flat, cases, strict=False):
+            for (attention, kernel), series in grouped(
+                sorted(case, key=lambda r: r["length"]), "attention", "kernel"
+            ).items():
+                style = dict(
+                    color=f"C{attentions.index((attention,))}", linestyle="-" if kernel == OURS else ":", marker="."
+                )
+                axes.loglog(
+                    *zip(*((row["length"], row["ms"]) for row in series), strict=True), label=_name(series[0]), **style
+                )
+            lengths = sorted({row["length"] for row in case})
+            axes.set_xticks(lengths, [f"{n // 1024}k" if n % 1024 == 0 else str(n) for n in lengths])
+            axes.set_xticks([], minor=True)
+            axes.set(xlabel="length (tokens)", ylabel="ms")
+            axes.set_title(_title(case[0]), fontsize=8)
+            axes.legend(fontsize=7)
+        for axes in grid.flat[len(cases) :]:
+            axes.set_axis_off()
+        axes.figure.suptitle(title)
+    return True

@@ -1,0 +1,181 @@
+"""Checking, then timing, every case of a benchmark."""
+
+import sysconfig
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from hydra.utils import get_method
+
+from skimlm.checkpoint import find_checkpoint, run_of
+from skimlm.data.puzzles import stretch
+from skimlm.data.sources import read_text
+from skimlm.data.tokenizer import ByteTokenizer, from_files
+from skimlm.errors import UserError, first_line
+from skimlm.evaluation.benchmark import timing
+from skimlm.evaluation.benchmark.calls import Call, relative_error, results, tolerance
+from skimlm.evaluation.benchmark.config import BenchmarkConfig, Level, Phase, Sweep
+from skimlm.evaluation.benchmark.peers import PEERS, Rival
+from skimlm.evaluation.benchmark.workloads import Work, Workload, op_work
+from skimlm.hardware import pick_device, pick_dtype
+from skimlm.model.build import build_model
+from skimlm.model.config import ModelConfig
+from skimlm.model.ops.backend import resolve_backend
+from skimlm.run_folder import Row, RunFolder
+
+OURS = "skimlm"
+DEFAULT_SHAPES = {"cuda": ["16/4/64"], "cpu": ["4/1/64"]}
+DEFAULT_LENGTHS = {"cuda": [2048, 4096, 8192, 16384, 32768, 65536], "cpu": [1024, 2048, 4096, 8192]}
+PASSES = {"forward": 1, "backward": 2.5, "train": 3.5, "decode": 1}  # of a forward's FLOPs, as FlashAttention counts
+
+
+class WrongResult(Exception):
+    pass
+
+
+class Runner:
+    def __init__(self, config: BenchmarkConfig, attentions: Mapping[str, dict[str, Any]]) -> None:
+        self.config, self.attentions, self.started = config, attentions, time.monotonic()
+        self.device = pick_device(config.device)
+        self.dtype, self.backend = (
+            pick_dtype(config.precision, self.device),
+            resolve_backend(config.backend, self.device),
+        )
+        try:
+            self.peers = [*PEERS, *map(get_method, config.peers)]
+        except (ImportError, ValueError) as error:
+            raise UserError(
+                f"peers: {first_line(error)}; name functions on PYTHONPATH, as in module.function"
+            ) from error
+        self.checkpoint = find_checkpoint(Path(config.checkpoint)) if config.checkpoint else None
+        self.tokenizer = from_files(self.checkpoint.tokenizer) if self.checkpoint else ByteTokenizer()
+        for sweep, shape, _, _ in self.cases():
+            self.model_config(sweep, shape)
+
+    def cases(self) -> list[tuple[Sweep, str, int, str]]:
+        """Each sweep's shapes, lengths and attentions."""
+        own = self.checkpoint and ["{heads}/{kv_heads}/{head_dim}".format(**self.checkpoint.config["model"])]
+        return [
+            (sweep, *case)
+            for sweep in self.config.sweeps()
+            for case in product(
+                own or sweep.shapes or DEFAULT_SHAPES[self.device.type],
+                sweep.lengths or DEFAULT_LENGTHS[self.device.type],
+                sweep.attentions,
+            )
+        ]
+
+    def model_config(self, sweep: Sweep, shape: str) -> ModelConfig:
+        if self.checkpoint:
+            return ModelConfig(**self.checkpoint.config["model"])
+        heads, kv_heads, head_dim = map(int, shape.split("/"))
+        dim = min(heads * head_dim, 2048)
+        return ModelConfig(
+            layers=sweep.layers if "step" in sweep.levels else 1,
+            dim=dim, heads=heads, kv_heads=kv_heads, head_dim=head_dim, mlp_dim=3 * dim,
+            qk_norm=True, tie_embeddings=True, rope_theta=1e4, norm_eps=1e-6,
+        )  # fmt: skip
+
+    def workload(self, sweep: Sweep, shape: str, length: int, attention: str) -> Workload:
+        settings, saved = self.attentions[attention], self.checkpoint
+        if saved and saved.config["attention"]["_target_"] == settings["_target_"]:
+            model = saved.restore(self.backend)[0]
+        else:
+            model = build_model(
+                self.model_config(sweep, shape), settings, len(self.tokenizer), backend=self.backend, trust_code=True
+            )
+        rng, noise = np.random.default_rng(0), sweep.inputs == "random" and not saved
+        tokens = (
+            rng.integers(len(self.tokenizer), size=sweep.batch * length)
+            if noise
+            else stretch(self._text(), 0, sweep.batch * length)
+        )
+        ids, boundaries = torch.from_numpy(tokens.astype(np.int64)).view(sweep.batch, length).to(self.device), None
+        if sweep.documents > 1:
+            boundaries = torch.zeros_like(ids, dtype=torch.bool)
+            boundaries[:, rng.choice(np.arange(1, length), min(sweep.documents, length) - 1, replace=False)] = True
+        torch.manual_seed(0)
+        return Workload(model.to(self.device), ids, boundaries, self.dtype, sweep.decode_batch, noise)
+
+    def measure(self, sweep: Sweep, shape: str, length: int, attention: str) -> Iterator[Row]:
+        case = dict(shape=shape, inputs="text" if self.checkpoint else sweep.inputs, documents=sweep.documents)
+        case |= dict(batch=sweep.batch, length=length, attention=attention)
+        # Inference comes last, because it casts the weights.
+        phases = sorted(dict.fromkeys(sweep.phases), key=lambda phase: phase in ("prefill", "decode"))
+        jobs = [(phase, level) for phase in phases for level in sweep.levels if (phase, level) != ("prefill", "op")]
+        out_of_time = self.config.max_minutes and time.monotonic() - self.started > 60 * self.config.max_minutes
+        workload, checked = None if out_of_time else self.workload(sweep, shape, length, attention), set()
+        for phase, level in jobs:
+            row = (
+                case
+                | dict(level=level, phase=phase, kernel=OURS)
+                | ({"batch": sweep.decode_batch} if phase == "decode" else {})
+            )
+            if workload is None:
+                yield row | {"failure": "not run: max_minutes had passed"}
+                continue
+            if phase in ("prefill", "decode"):
+                workload.model.to(self.dtype)
+            try:
+                calls = workload.calls("decode" if phase == "decode" else "train")
+                if (phase == "decode") not in checked:
+                    for call in calls:
+                        self.check(call, call)
+                    checked.add(phase == "decode")
+                yield from self._time_ours(workload, calls, level, phase, row, sweep.with_peers)
+            except (WrongResult, torch.OutOfMemoryError, UserError) as error:
+                yield row | {"failure": first_line(error)[:120]}
+
+    def check(self, call: Call, equals: Call) -> None:
+        error = relative_error(results(call), results(equals.exact()))
+        if not error <= tolerance(call):
+            raise WrongResult(f"WRONG: its relative error is {error:.2g}")
+
+    def _time_ours(
+        self, workload: Workload, calls: list[Call], level: Level, phase: Phase, row: Row, with_peers: bool
+    ) -> Iterator[Row]:
+        if level != "op":
+            yield row | self._time(workload.layer(phase) if level == "layer" else workload.step(phase), phase)
+            return
+        work, flops = op_work(calls, phase), sum(call.forward_flops() for call in calls) * PASSES[phase]
+        row = row | self._time(work, phase)
+        row["tflops"] = flops / row["ms"] / 1e9
+        yield row | ({"kernels": self._profile(work, calls)} if phase == "train" else {})
+        if with_peers and len(calls) == 1:
+            for rival in (rival for peer in self.peers for rival in peer(calls[0])):
+                yield {
+                    key: x for key, x in row.items() if key not in ("ms", "peak_bytes", "tflops")
+                } | self._time_rival(rival, phase)
+
+    def _time_rival(self, rival: Rival, phase: Phase) -> Row:
+        try:
+            self.check(rival.call, rival.equals)
+            return {"kernel": rival.name} | self._time(op_work([rival.call], phase), phase)
+        except Exception as error:  # a peer refuses a shape in whatever way it likes
+            return {"kernel": rival.name, "failure": first_line(error)[:120]}
+
+    def _time(self, work: Work, phase: Phase) -> Row:
+        timed: Callable[[], Any] = (
+            timing.as_graph(work, self.device) if phase == "decode" and self.backend == "fused" else work
+        )
+        ms = timing.milliseconds(timed, self.device, self.config.seconds)
+        return {"ms": ms, "peak_bytes": timing.peak_bytes(work, self.device)}
+
+    def _profile(self, work: Work, calls: list[Call]) -> list[Row]:
+        times, flops = timing.kernel_times(work, self.device)
+        flops += sum((call.kernel_flops() for call in calls), Counter[str]())
+        return [
+            {"name": name, "ms": us / 1e3, "share": us / times.total(), "tflops": flops[name] / us / 1e6 or None}
+            for name, us in times.most_common(10)
+            if us
+        ]
+
+    def _text(self) -> np.ndarray:
+        home = run_of(Path(self.config.checkpoint)) if self.config.checkpoint else None
+        path = RunFolder(home).validation_file if home else Path(sysconfig.get_path("stdlib")) / "*.py"
+        return self.tokenizer.encode_batch([read_text(str(path), "checkpoint", 1 << 21)])[0]
