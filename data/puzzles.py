@@ -121,7 +121,8 @@ class Writer:
 
     def _fact(self, key: str, value: str) -> tuple[str, str, str]:
         if self.wording == "compact":
-            return f" [{key}=", value, "] "
+            # With nothing between key and value, copying what followed the last token already half solves the task.
+            return f" [{key}", value, "] "
         return f"\nThe secret code of {key} is", f" {value}", ".\n"
 
     def _ask(self, question: Question, place: dict[str, float]) -> tuple[list[int], list[int], list[int]]:
@@ -130,7 +131,7 @@ class Writer:
         if self.wording == "compact":
             answer = [token for value in values for token in (*encode(","), *encode(value))][len(encode(",")) :]
             # In a fact's own brackets, the model could not tell a question from a new fact, and would hedge.
-            return encode(" {" + ",".join(keys) + ("=" if question.ordered else "*")), answer, encode("} ")
+            return encode(" {" + ("" if question.ordered else "*") + ",".join(keys)), answer, encode("} ")
         subject = f"secret code{'s' if len(values) > 1 else ''} of {' and '.join(keys)}"
         subject, verb = subject if question.ordered else f"three {subject}", "are" if len(values) > 1 else "is"
         ids = encode(f"\n\nQuestion: What {verb} the {subject}?") + self._turn + encode(f"The {subject} {verb}")

@@ -18,10 +18,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from skimlm.model.ops import Band, Blocks, Layout
-from skimlm.model.ops.kernels import launch
+from skimlm.model.ops.kernels import launch, tiles
 
 PAPER = Blocks(32, 16, 64, 16)
-INSTRUCTIONS = {"wgmma": "wgmma.mma_async", "mma": "mma.sync", "async_loads": "cp.async.c", "wide_atomics": ".v4.f32"}
+INSTRUCTIONS = {"wgmma": "HGMMA", "wgmma_waits": "WARPGROUP.DEPBAR", "mma": "HMMA"}
 
 
 def pretend_card(arch):
@@ -35,7 +35,7 @@ def pretend_card(arch):
         start = time.perf_counter()
         launches.append((run(self, *args, grid=grid, warmup=True, **kwargs), grid, time.perf_counter() - start))
 
-    triton.JITFunction.run = compile_only
+    triton.JITFunction.run, tiles.generation = compile_only, lambda _: arch // 10
     return launches
 
 
@@ -51,8 +51,8 @@ def launch_all(shape, dtype, batch, length, blocks=PAPER):
     layout = Layout.plain(batch, length, length, q.device)
     out, branches, *plan = launch.nsa_forward(q, kv, gates, blocks, 512, layout)
     launch.nsa_backward(q, branches, gates, *plan, blocks, layout, out)
-    delta = launch.band_query_gradient(q, branches[2], layout, out, q)
-    launch.band_key_gradients(q, branches[2], layout, out, delta, dtype)
+    statistics, _ = launch.band_query_gradient(q, branches[2], layout, out, q)
+    launch.band_key_gradients(q, branches[2], layout, out, statistics, dtype)
 
     q, gates, layout = empty(1, heads, dim), empty(1, heads, 3), Layout.plain(batch, 1, length, q.device)
     launch.nsa_decode(q, kv, gates, blocks, 512, layout)
@@ -63,10 +63,19 @@ def describe(built):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(built.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
-    counts = {name: built.asm["ptx"].count(text) for name, text in INSTRUCTIONS.items()}
-    return dict(kernel=built.name, registers=registers, stack=stack, shared=built.metadata.shared, **counts)
+        dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        text = subprocess.check_output(dump, text=True, stderr=subprocess.DEVNULL)
+    registers, stack = (int(re.search(rf"{name}:(\d+)", text)[1]) for name in ("REG", "STACK"))
+    counts = {name: len(re.findall(pattern, text)) for name, pattern in INSTRUCTIONS.items()}
+    tiles_ahead = len(re.findall(r"async_copy_global_to_local.*tensor<\d+x\d+x!tt.ptr", built.asm["ttgir"]))
+    return dict(
+        kernel=built.name,
+        registers=registers,
+        stack=stack,
+        shared=built.metadata.shared,
+        tiles_ahead=tiles_ahead,
+        **counts,
+    )
 
 
 def main(arch, shape, dtype, *lengths):

@@ -48,18 +48,20 @@ def nsa_decode(
     b, t, start = token // T, token % T, tl.load(Starts + token).to(tl.int32)
     last = selection.candidates_end(tl.load(Positions + token).to(tl.int32), BLOCKS)
 
-    heads, real, _, lse = _merge_splits(Parts, PartLse, padded(SHAPE.G, 1), SPLITS, SHAPE)
+    heads, _, _, lse = _merge_splits(Parts, PartLse, padded(SHAPE.G, 1), SPLITS, SHAPE)
     best = selection.no_picks(1, BLOCKS)
     for begin in range(1, last, M):
         j = begin + tl.arange(0, M)[:, None]
-        scores = tl.zeros((M, heads.shape[0]), tl.float32)
-        for phase in tl.static_range(selection.phase_count(BLOCKS)):
-            key, shared = selection.overlapping(j, phase, BLOCKS)
-            key += start // BLOCKS.compress_stride
-            mask = (j < last) & (key < C) & real[None, :]
-            products = tl.load(Products + heads.to(tl.int64)[None, :] * C + key, mask=mask, other=float("-inf"))
-            scores += shared * tl.exp2(products * (LOG2E * SHAPE.D**-0.5) - lse[None, :])
-        best = selection.keep_best(best, tl.sum(scores, 1, keep_dims=True), j, j < last)
+        scores = tl.zeros((M, 1), tl.float32)
+        for g in tl.range(SHAPE.G, loop_unroll_factor=4):
+            head = tl.program_id(0) * SHAPE.G + g
+            Row, head_lse = Products + head.to(tl.int64) * C, tl.sum(tl.where(heads == head, lse, 0))
+            for phase in tl.static_range(selection.phase_count(BLOCKS)):
+                key, shared = selection.overlapping(j, phase, BLOCKS)
+                key += start // BLOCKS.compress_stride
+                products = tl.load(Row + key, mask=(j < last) & (key < C), other=float("-inf"))
+                scores += shared * tl.exp2(products * (LOG2E * SHAPE.D**-0.5) - head_lse)
+        best = selection.keep_best(best, scores, j, j < last)
     # The picks pass through memory, where a loop can index them and fetch their keys ahead.
     Picks += tl.program_id(0) * COUNT
     slot = tl.arange(0, best.shape[0])[:, None]

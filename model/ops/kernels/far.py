@@ -27,9 +27,18 @@ def _block_rows(owner, B, S, SHAPE: tl.constexpr, BLOCKS: tl.constexpr, N: tl.co
 
 @triton.jit
 def _queries(Order, packed, end, SHAPE: tl.constexpr, BLOCKS: tl.constexpr):
-    live = packed < end * SHAPE.G
-    pair = tl.load(Order + packed // SHAPE.G, mask=live, other=0).to(tl.int32)
-    return pair, pair // (BLOCKS.select_count - 2) * SHAPE.G + packed % SHAPE.G, live
+    """The pairs, the rows of q and the heads behind packed indices, `place in Order * G + g`."""
+    live, packed = packed < end * SHAPE.G, packed.to(tl.uint32)
+    pair, g = tl.load(Order + packed // SHAPE.G, mask=live, other=0).to(tl.uint32), packed % SHAPE.G
+    return pair, pair // (BLOCKS.select_count - 2) * SHAPE.G + g, g, live
+
+
+@triton.jit
+def _products(q, k, real, SHAPE: tl.constexpr, BLOCKS: tl.constexpr):
+    products = tl.dot(q, k.T, input_precision=SHAPE.precision)
+    if BLOCKS.select_block % k.shape[0] != 0:
+        products = tl.where(real[None, :], products, float("-inf"))
+    return products
 
 
 @kernel
@@ -45,13 +54,10 @@ def far_forward(
         key_rows, real = _block_rows(owner, B, S, SHAPE, BLOCKS, N)
         k, v = load_rows(K, key_rows, real, SHAPE.D), load_rows(V, key_rows, real, SHAPE.E)
         for at in range(begin * SHAPE.G, end * SHAPE.G, M):
-            packed = at + tl.arange(0, M)
-            pair, rows, live = _queries(Order, packed, end, SHAPE, BLOCKS)
-            products = tl.dot(load_rows(Q, rows, live, SHAPE.D), k.T, input_precision=SHAPE.precision)
-            if BLOCKS.select_block % N != 0:
-                products = tl.where(real[None, :], products, float("-inf"))
+            pair, rows, g, live = _queries(Order, at + tl.arange(0, M), end, SHAPE, BLOCKS)
+            products = _products(load_rows(Q, rows, live, SHAPE.D), k, real, SHAPE, BLOCKS)
             out, lse = softmax.attend_once(products, v, SHAPE)
-            parts = (pair * tl.num_programs(1) + tl.program_id(1)) * SHAPE.G + packed % SHAPE.G
+            parts = (pair * tl.num_programs(1) + tl.program_id(1)) * SHAPE.G + g
             store_rows(Parts, parts, live, SHAPE.E, out)
             tl.store(PartLse + parts, lse, mask=live)
         begin, owner = end, tl.min(tl.where(owners > owner, owners, NEVER))
@@ -71,13 +77,17 @@ def far_backward(
         k, v = load_rows(K, key_rows, real, SHAPE.D), load_rows(V, key_rows, real, SHAPE.E)
         dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
         for at in range(begin * SHAPE.G, end * SHAPE.G, M):
-            _, rows, live = _queries(Order, at + tl.arange(0, M), end, SHAPE, BLOCKS)
-            q, dout, lse, delta = softmax.load_query_side(Q, DOut, Lse, Delta, rows, live, SHAPE)
-            products = tl.dot(k, q.T, input_precision=SHAPE.precision)
-            if BLOCKS.select_block % N != 0:
-                products = tl.where(real[:, None], products, float("-inf"))
-            dk, dv, dscores = softmax.key_gradients(dk, dv, products, q, v, dout, lse, delta, SHAPE)
-            dq = tl.dot(dscores.T, k, input_precision=SHAPE.precision)
+            _pair, rows, _g, live = _queries(Order, at + tl.arange(0, M), end, SHAPE, BLOCKS)
+            q, dout = load_rows(Q, rows, live, SHAPE.D), load_rows(DOut, rows, live, SHAPE.E)
+            lse, delta = tl.load(Lse + rows, mask=live, other=0), tl.load(Delta + rows, mask=live, other=0)
+            # Queries first, unlike in a band: a thread then gathers the statistics of 2 rows instead of 16 columns.
+            products = _products(q, k, real, SHAPE, BLOCKS)
+            dweights = tl.dot(dout, v.T, input_precision=SHAPE.precision)
+            weights, dscores = softmax.score_gradients(products, dweights, lse[:, None], delta[:, None], SHAPE)
+            dscores = dscores.to(q.dtype)
+            dv = tl.dot(weights.to(q.dtype).T, dout, dv, input_precision=SHAPE.precision)
+            dk = tl.dot(dscores.T, q, dk, input_precision=SHAPE.precision)
+            dq = tl.dot(dscores, k, input_precision=SHAPE.precision)
             store_rows(DQ, rows, live, SHAPE.D, dq * SHAPE.D**-0.5, ADD=True)
         store_rows(DK, key_rows, real, SHAPE.D, dk * SHAPE.D**-0.5, ADD=True)
         store_rows(DV, key_rows, real, SHAPE.E, dv, ADD=True)

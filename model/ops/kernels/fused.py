@@ -13,6 +13,7 @@ from skimlm.model.ops.kernels import launch
 DECODE_TOKENS = 4  # up to this many queries in a row, sharing out the keys beats tiling the queries
 MAX_HEAD_SIZE = 256
 MAX_GROUP = 128
+MAX_LENGTH = 1 << 22
 
 
 def band_attention(q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout) -> Tensor:
@@ -48,10 +49,11 @@ def _checked(*tensors: Tensor) -> list[Tensor]:
     if q.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise UserError(f"the Triton kernels take bfloat16, float16 and float32, not {q.dtype}: use backend=reference")
     for x in tensors:
-        if x.shape[3] > MAX_HEAD_SIZE or q.shape[2] > MAX_GROUP * x.shape[2] or x.numel() >= x.shape[3] << 30:
+        (B, T, H, D), group = x.shape, q.shape[2] // x.shape[2]
+        if D > MAX_HEAD_SIZE or group > MAX_GROUP or T > MAX_LENGTH or B * T * H >= 1 << 30:
             raise UserError(
-                f"the Triton kernels take head sizes up to {MAX_HEAD_SIZE}, groups up to {MAX_GROUP} and fewer than "
-                f"2^30 heads in a tensor, not the shape {tuple(x.shape)}: use backend=reference"
+                f"the Triton kernels take head sizes up to {MAX_HEAD_SIZE}, groups up to {MAX_GROUP}, lengths up to "
+                f"{MAX_LENGTH:,} and under 2^30 heads in all, not the shape {(B, T, H, D)}: use backend=reference"
             )
     return [x.contiguous() for x in tensors]
 
@@ -80,8 +82,8 @@ def _band_backward(dout: Tensor, saved: list[Tensor], band: list[int]) -> list[T
     q, k, v, positions, starts, out, lse = saved
     branch, layout, dq = launch.Branch(k, v, Band(*band), out, lse), Layout(positions, starts), torch.empty_like(q)
     with torch.cuda.device_of(q):
-        delta = launch.band_query_gradient(q, branch, layout, dout, dq)
-        return [dq, *launch.band_key_gradients(q, branch, layout, dout, delta, q.dtype)]
+        statistics, _ = launch.band_query_gradient(q, branch, layout, dout, dq)
+        return [dq, *launch.band_key_gradients(q, branch, layout, dout, statistics, q.dtype)]
 
 
 @custom_op("skimlm::band_decode", mutates_args=())

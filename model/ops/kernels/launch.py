@@ -57,29 +57,32 @@ def band_query_gradient(
     dq: Tensor,
     earlier_dq: Tensor | None = None,
     gating: tuple[Tensor, Tensor, Tensor] | tuple[None, None, None] = (None, None, None),
-) -> Tensor:
-    """Fills dq and returns delta. `gating` is the branch's gates, and buffers for their gradient and its dout."""
+) -> tuple[Tensor, Tensor]:
+    """Fills dq, and returns the packed statistics and delta.
+
+    `gating` is the branch's gates, and buffers for their gradient and its dout."""
     (B, T, _, _), (k, v, band, out, lse), shape = q.shape, branch, shape_of(q, branch.v)
     tile, delta = tile_for("band_query_gradient", shape, q), torch.empty_like(lse)
+    statistics = _floats(q, B, shape.KH, 2, cdiv(T * shape.G, 16) * 16)
     band_kernels.band_query_gradient[(cdiv(T * shape.G, tile.M) * B * shape.KH,)](
-        *(q, k, v, layout.positions, layout.starts, out, lse, dout, delta, dq, earlier_dq, *gating),
+        *(q, k, v, layout.positions, layout.starts, out, lse, dout, statistics, delta, dq, earlier_dq, *gating),
         *(B, T, k.shape[1], shape, band),
         **tile.options(),
     )
-    return delta
+    return statistics, delta
 
 
 def band_key_gradients(
-    q: Tensor, branch: Branch, layout: Layout, dout: Tensor, delta: Tensor, dtype: torch.dtype
+    q: Tensor, branch: Branch, layout: Layout, dout: Tensor, statistics: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    (B, T, _, _), (k, v, band, _, lse), shape = q.shape, branch, shape_of(q, branch.v)
+    (B, T, _, _), (k, v, band, _, _), shape = q.shape, branch, shape_of(q, branch.v)
     tile, rows = tile_for("band_key_gradients", shape, q), T * shape.G
     # Pooled keys are too few to fill the device, so runs of their queries go to different programs.
     shared = band.stride > 1
     run_length = max(cdiv(rows, 32 * tile.M) * tile.M, SEGMENT_ROWS) if shared else rows
     dk, dv = (torch.zeros_like(x, dtype=torch.float32) if shared else torch.empty_like(x, dtype=dtype) for x in (k, v))
     band_kernels.band_key_gradients[cdiv(k.shape[1], tile.N) * B * shape.KH, cdiv(rows, run_length)](
-        *(q, k, v, layout.positions, layout.starts, lse, dout, delta, dk, dv),
+        *(q, k, v, layout.positions, layout.starts, dout, statistics, dk, dv),
         *(B, T, k.shape[1], run_length, shape, band, shared),
         **tile.options(),
     )
@@ -146,7 +149,7 @@ def nsa_forward(
         part_rows = picked.numel() * grid[1] * shape.G
         parts = q.new_empty(part_rows, shape.E), _floats(q, part_rows)
         far.far_forward[grid](queries, k, v, *plan, *parts, **sizes)
-        tokens, height = here.positions.numel(), 2048 // padded(shape.E)
+        tokens, height = here.positions.numel(), max(1024 // padded(shape.E), 1)
         far.combine_branches[(cdiv(tokens * q.shape[2], height),)](
             *(compressed.out[chunk], selected.out[chunk], selected.lse[chunk], recent.out[chunk], *parts),
             *(gates[chunk], here.positions, out[chunk], tokens, shape, blocks, blocks.far_count * grid[1], height),
@@ -171,8 +174,10 @@ def nsa_backward(
     for i, (branch, earlier, total) in enumerate(
         zip(branches, (None, dq_sum, dq_sum), (dq_sum, dq_sum, dq), strict=True)
     ):
-        delta = band_query_gradient(q, branch, layout, dout, total, earlier, (gates[..., i], dgates[..., i], gated))
-        dk, dv = band_key_gradients(q, branch, layout, gated, delta, torch.float32 if i == 1 else q.dtype)
+        statistics, delta = band_query_gradient(
+            q, branch, layout, dout, total, earlier, (gates[..., i], dgates[..., i], gated)
+        )
+        dk, dv = band_key_gradients(q, branch, layout, gated, statistics, torch.float32 if i == 1 else q.dtype)
         for chunk in chunks(q, branch.v, blocks) if i == 1 else ():
             rows = chunk[0]
             grid, sizes = _far_launch("far_backward", q, branch.v[rows], owners[chunk], blocks)
@@ -228,6 +233,6 @@ def nsa_decode(q: Tensor, kv: list[Tensor], gates: Tensor, blocks: Blocks, windo
     decode.nsa_decode[(B * T * shape.KH,)](
         *(q, *kv[2:], gates, layout.positions, layout.starts, *parts, products, picks, out),
         *(T, k_slc.shape[1], k_cmp.shape[1], k_win.shape[1], shape, blocks, *blocks.bands(window)[1:], splits),
-        **tile._replace(M=min(tile.M, 4 * tile.M // padded(shape.G, 1))).options(),
+        **tile.options(),
     )
     return out

@@ -63,7 +63,8 @@ def locate(B, SHAPE: tl.constexpr):
 @triton.jit
 def query_rows(packed, b, h, T, SHAPE: tl.constexpr):
     """The rows of q behind packed indices, `t * G + g`."""
-    return ((b * T + packed // SHAPE.G) * SHAPE.KH + h) * SHAPE.G + packed % SHAPE.G
+    t = (packed.to(tl.uint32) // SHAPE.G).to(tl.int32)  # unsigned division needs no correction for the sign
+    return (b * T * SHAPE.KH + h) * SHAPE.G + t * ((SHAPE.KH - 1) * SHAPE.G) + packed
 
 
 @triton.jit

@@ -41,18 +41,23 @@ def attend_once(products, v, SHAPE: tl.constexpr):
 @triton.jit
 def absorb_parts(out, top, mass, Parts, PartLse, rows, live, COUNT: tl.constexpr, SHAPE: tl.constexpr):
     """Add finished partial results, laid out as `[groups, COUNT, G, E]`."""
+    STEP: tl.constexpr = min(COUNT, 8 if out.shape[0] * out.shape[1] <= 2048 else 2)
     first = rows // SHAPE.G * (COUNT * SHAPE.G) + rows % SHAPE.G
-    part = tl.arange(0, padded(COUNT, 1))[None, :]
-    lse = tl.load(PartLse + first[:, None] + part * SHAPE.G, mask=live[:, None] & (part < COUNT), other=float("-inf"))
-    new_top = tl.maximum(top, tl.max(lse, 1))
-    keep = tl.exp2(top - new_top)
-    out, mass = out * keep[:, None], mass * keep
-    # The weights do not depend on one another, so several parts are in flight at once.
-    for i in tl.range(COUNT, loop_unroll_factor=4):
-        weight = tl.exp2(tl.load(PartLse + first + i * SHAPE.G, mask=live, other=float("-inf")) - new_top)
-        out += weight[:, None] * load_rows(Parts, first + i * SHAPE.G, live, SHAPE.E)
-        mass += weight
-    return out, new_top, mass
+    for begin in range(0, COUNT, STEP):
+        # All of a step's loads come first, so that they are in flight together.
+        parts, lses, new_top = (), (), top
+        for i in tl.static_range(STEP):
+            at, real = first + (begin + i) * SHAPE.G, live & (begin + i < COUNT)
+            parts += (load_rows(Parts, at, real, SHAPE.E),)
+            lses += (tl.load(PartLse + at, mask=real, other=float("-inf")),)
+        for i in tl.static_range(STEP):
+            new_top = tl.maximum(new_top, lses[i])
+        keep = tl.exp2(top - new_top)
+        out, top, mass = out * keep[:, None], new_top, mass * keep
+        for i in tl.static_range(STEP):
+            weight = tl.exp2(lses[i] - top)
+            out, mass = out + weight[:, None] * parts[i], mass + weight
+    return out, top, mass
 
 
 @triton.jit
@@ -66,16 +71,7 @@ def band_products(q, k, column, first, stop, partly_hidden, SHAPE: tl.constexpr)
 
 
 @triton.jit
-def key_gradients(dk, dv, products, q, v, dout, lse, delta, SHAPE: tl.constexpr):
-    """Add a tile of queries to dk, which is left unscaled, and dv. `products` and the returned dscores are keys first."""
-    weights = tl.exp2(products * (LOG2E * SHAPE.D**-0.5) - lse[None, :])
-    dv = tl.dot(weights.to(dout.dtype), dout, dv, input_precision=SHAPE.precision)
-    dscores = (weights * (tl.dot(v, dout.T, input_precision=SHAPE.precision) - delta[None, :])).to(q.dtype)
-    return tl.dot(dscores, q, dk, input_precision=SHAPE.precision), dv, dscores
-
-
-@triton.jit
-def load_query_side(Q, DOut, Lse, Delta, rows, live, SHAPE: tl.constexpr):
-    """What `key_gradients` needs of some queries. Rows that are not live get no weight."""
-    q, dout = load_rows(Q, rows, live, SHAPE.D), load_rows(DOut, rows, live, SHAPE.E)
-    return q, dout, tl.load(Lse + rows, mask=live, other=float("inf")), tl.load(Delta + rows, mask=live, other=0)
+def score_gradients(products, dweights, lse, delta, SHAPE: tl.constexpr):
+    """The attention weights, and the gradient of the scaled scores."""
+    weights = tl.exp2(products * (LOG2E * SHAPE.D**-0.5) - lse)
+    return weights, weights * (dweights - delta)

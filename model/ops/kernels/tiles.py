@@ -31,12 +31,20 @@ DEFAULTS = {
     "band_forward": (Tile(128, 64, 4, 3), Tile(128, 64, 8, 2), Tile(64, 32, 4, 2), Tile(16, 16, 4, 2)),
     "band_splits": (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3), Tile(16, 32, 4, 2), Tile(16, 16, 4, 2)),
     "band_query_gradient": (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2), Tile(16, 16, 4, 2)),
-    "band_key_gradients": (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3), Tile(32, 32, 8, 2), Tile(16, 16, 4, 1)),
+    "band_key_gradients": (Tile(32, 64, 4, 3), Tile(64, 64, 8, 2), Tile(32, 32, 8, 2), Tile(16, 16, 4, 1)),
     "block_scores": (Tile(128, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 32, 4, 2), Tile(32, 16, 4, 2)),
     "pick_blocks": (Tile(32, 32, 1, 1),) * 4,
-    "far_forward": (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(32, 32, 4, 2), Tile(16, 16, 4, 2)),
-    "far_backward": (Tile(64, 64, 4, 3), Tile(32, 64, 8, 3), Tile(16, 32, 8, 2), Tile(16, 16, 4, 1)),
+    # A gather spends stages on its indices, so these two need five for two buffers of rows.
+    "far_forward": (Tile(64, 64, 4, 5), Tile(64, 64, 4, 5), Tile(32, 32, 4, 2), Tile(16, 16, 4, 2)),
+    "far_backward": (Tile(32, 64, 4, 5), Tile(32, 64, 8, 5), Tile(16, 32, 8, 2), Tile(16, 16, 4, 1)),
     "nsa_decode": (Tile(1024, 128, 8, 3), Tile(1024, 64, 8, 3), Tile(1024, 32, 8, 2), Tile(1024, 16, 8, 2)),
+}
+# For 16-bit inputs on Hopper, which has more shared memory, and whose fastest products need 64 rows.
+HOPPER = {
+    "band_forward": (Tile(128, 64, 4, 3), Tile(128, 64, 8, 3)),
+    "band_query_gradient": (Tile(64, 64, 4, 3), Tile(128, 64, 8, 3)),
+    "band_key_gradients": (Tile(64, 64, 4, 3), Tile(32, 128, 8, 3)),
+    "far_backward": (Tile(64, 64, 4, 5), Tile(64, 64, 8, 3)),
 }
 
 # What the benchmark's `tune=` tries.
@@ -48,8 +56,8 @@ CANDIDATES = {
         "band_key_gradients": [(32, 64, 4, 3), (64, 64, 4, 2), (64, 64, 4, 3), (32, 128, 8, 3), (64, 128, 8, 3)],
         "block_scores": [(64, 64, 4, 3), (128, 32, 4, 3), (128, 64, 4, 3), (128, 64, 8, 3), (256, 64, 8, 3)],
         "pick_blocks": [(32, 16, 1, 1), (32, 32, 1, 1), (16, 64, 1, 1), (128, 16, 4, 1)],
-        "far_forward": [(64, 64, 4, 2), (64, 64, 4, 3), (64, 64, 4, 5), (128, 64, 4, 3), (128, 64, 8, 3)],
-        "far_backward": [(32, 64, 4, 3), (64, 64, 4, 2), (64, 64, 4, 3), (64, 64, 8, 3), (128, 64, 8, 2)],
+        "far_forward": [(64, 64, 4, 3), (64, 64, 4, 5), (128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 5)],
+        "far_backward": [(32, 64, 4, 5), (64, 64, 4, 3), (64, 64, 4, 5), (64, 64, 8, 3), (64, 64, 8, 5)],
         "band_splits": [(16, 64, 2, 3), (16, 64, 4, 3), (16, 128, 4, 2), (16, 128, 4, 3)],
         "nsa_decode": [(1024, 64, 4, 4), (1024, 128, 4, 3), (1024, 128, 8, 3), (1024, 256, 8, 3)],
     }.items()
@@ -61,8 +69,17 @@ DoesNotFit = OutOfResources, PTXASError
 def tile_for(kernel: str, shape: Shape, like: torch.Tensor) -> Tile:
     if tile := tuned_tiles(like.device).get(tuning_key(kernel, shape, like.dtype)):
         return tile
-    row_bytes = padded(max(shape.D, shape.E)) * like.element_size()
-    return DEFAULTS[kernel][max(int(math.log2(row_bytes // 32)) - 2, 0)]
+    size = max(int(math.log2(padded(max(shape.D, shape.E)) * like.element_size())) - 7, 0)
+    if like.element_size() == 4:
+        # IEEE products run without tensor cores and need far more registers.
+        return DEFAULTS[kernel][max(size, 2)]
+    special = HOPPER.get(kernel, ()) if generation(like.device) == 9 else ()
+    return special[size] if size < len(special) else DEFAULTS[kernel][size]
+
+
+@functools.cache
+def generation(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 9
 
 
 def tuning_key(kernel: str, shape: Shape, dtype: torch.dtype) -> str:

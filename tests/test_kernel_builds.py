@@ -1,0 +1,87 @@
+"""What can be known of the kernels on a card without having it: they compile, fit, and use the fast paths."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+
+from tests.helpers import ROOT, needs_gpu, needs_triton
+
+pytestmark = needs_triton
+
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+MATRIX_KERNELS = {
+    "band_forward",
+    "block_scores",
+    "far_forward",
+    "band_query_gradient",
+    "band_key_gradients",
+    "far_backward",
+}
+KERNELS = MATRIX_KERNELS | {"pick_blocks", "combine_branches", "nsa_decode", "band_decode"}
+
+
+@cache
+def build(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.offline", *map(str, arguments)]
+    return [json.loads(line) for line in subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()]
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("shape", ["16/4/64", "64/4/128"])
+def test_the_usual_shapes_fit_and_take_the_fast_paths(arch, shape):
+    kernels = build(arch, shape, "bfloat16")
+    assert {kernel["kernel"] for kernel in kernels} == KERNELS
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_MEMORY[arch] and kernel["stack"] <= 64, kernel
+        decoding = kernel["kernel"] == "band_forward" and kernel["grid"][1] > 1
+        if kernel["kernel"] in MATRIX_KERNELS:
+            assert kernel["tiles_ahead"], f"its loads are not pipelined: {kernel}"
+            assert kernel["wgmma" if arch == 90 and not decoding else "mma"], kernel
+            assert kernel["wgmma_waits"] <= kernel["wgmma"] / 2, f"its products run one by one: {kernel}"
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ("64/4/128", "float16"),
+        ("14/2/80", "bfloat16"),
+        ("4/4/192/128", "bfloat16"),
+        ("4/2/32", "float32"),
+        ("8/2/128", "float32"),
+    ],
+)
+def test_other_shapes_fit_a_consumer_card(shape, dtype):
+    for kernel in build(86, shape, dtype):
+        assert kernel["shared"] <= SHARED_MEMORY[86], kernel
+        assert dtype != "float32" or not kernel["mma"], "float32 products must be IEEE"
+
+
+def test_a_new_length_compiles_nothing_and_grids_stay_in_bounds():
+    """No grid depends on the documents, so this holds for any number of them."""
+    kernels = build(90, "16/4/64", "bfloat16", 8192, 1, 17, 1023, 16381, 65536, 262_144, 1_000_001)
+    assert {kernel["length"] for kernel in kernels} == {8192}
+    assert all(kernel["grid"][0] < 2**31 and kernel["grid"][1] <= 65_535 for kernel in kernels)
+
+
+@needs_gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
+def test_compute_sanitizer_is_clean():
+    chosen = "fused and (block_multiples or different_documents or last_queries_alone and 333)"
+    command = [
+        "compute-sanitizer",
+        "--error-exitcode=1",
+        sys.executable,
+        "-m",
+        "pytest",
+        "tests/test_ops.py",
+        "-k",
+        chosen,
+    ]
+    # Without the caching allocator, every tensor has bounds of its own.
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, check=True)
