@@ -23,13 +23,21 @@ CONFIGS = files("skimlm.conf")
 
 
 def run_command(
-    name: str, usage: str | None, action: Callable[[dict[str, Any]], None], literal: Collection[str] = ()
+    name: str,
+    usage: str | None,
+    action: Callable[[dict[str, Any]], None],
+    literal: Collection[str] = (),
+    any_attention: bool = False,
 ) -> None:
-    """Call `action` with the settings of `conf/NAME.yaml`. The keys in `literal` take their value as it was typed."""
+    """Call `action` with the settings of `conf/NAME.yaml`.
+
+    The keys in `literal` take their value as it was typed. With `any_attention`, the action checks `attention.*` keys.
+    """
     if {"-h", "--help"} & set(sys.argv):
         print(_help(name, usage))
         return
     sys.argv[1:] = [_quoted(argument, literal) for argument in sys.argv[1:]]
+    sys.argv[1:] = [f"++{x}" if any_attention and x.startswith("attention.") else x for x in sys.argv[1:]]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints errors itself, at length
 
     def job(config: DictConfig) -> None:
@@ -70,14 +78,16 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 def _quoted(argument: str, literal: Collection[str]) -> str:
     """Hydra would strip the space from `prompt='def '`, and refuse brackets and commas in a file's name."""
     key, _, value = argument.partition("=")
-    if key.startswith("attention.") and "checkpoint" in literal:
-        return f"++{argument}"  # which keys exist depends on the checkpoint
     if key not in literal or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL):
         return argument
     if key == "prompt":
         value = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     elif value == "null" or re.fullmatch(r"\[.*\]", value) or ("," in value and {"-m", "--multirun"} & set(sys.argv)):
         return argument
+    return as_override(key, value)
+
+
+def as_override(key: str, value: str) -> str:
     return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
 
 

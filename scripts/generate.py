@@ -51,7 +51,7 @@ def generate_command(settings: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    run_command("generate", __doc__, generate_command, ("checkpoint", "prompt"))
+    run_command("generate", __doc__, generate_command, ("checkpoint", "prompt"), any_attention=True)
 
 
 if __name__ == "__main__":

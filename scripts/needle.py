@@ -68,7 +68,7 @@ def needle_command(settings: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    run_command("needle", __doc__, needle_command, ("checkpoint", "haystack", "out"))
+    run_command("needle", __doc__, needle_command, ("checkpoint", "haystack", "out"), any_attention=True)
 
 
 if __name__ == "__main__":

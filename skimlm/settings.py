@@ -52,3 +52,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     old, new = flatten(old), flatten(new)
     return {key: (old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)}
+
+
+def attention_name(settings: Mapping[str, Any]) -> str:
+    return str(settings.get("_target_")).rpartition(".")[2].lower()

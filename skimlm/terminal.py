@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 import shlex
 import sys
@@ -26,12 +27,11 @@ def printable(text: str) -> str:
 
 def command_line(script: str, **settings: object) -> str:
     """A command in the form that this process was started in: installed, or from a checkout."""
-    started = Path(sys.argv[0])
-    if started.suffix != ".py" or started.name == "__main__.py":
-        program = f"skimlm-{script}"
-    else:
-        checkout = started.parent.parent if started.parent.name == "scripts" else started.parent
-        program = f"python {shlex.quote(str(checkout / ('train.py' if script == 'train' else f'scripts/{script}.py')))}"
+    path = Path(__file__).parents[1] / ("train.py" if script == "train" else f"scripts/{script}.py")
+    from_checkout = sys.argv[0].endswith(".py") and path.with_name("train.py").exists()
+    program = (
+        f"python {shlex.quote(min(str(path), os.path.relpath(path), key=len))}" if from_checkout else f"skimlm-{script}"
+    )
     return " ".join([program, *(f"{key}={shlex.quote(str(value))}" for key, value in settings.items())])
 
 

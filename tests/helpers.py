@@ -15,9 +15,7 @@ import torch
 from skimlm.checkpoint import find_checkpoint
 from skimlm.model.build import build_model
 from skimlm.run_folder import RunFolder
-from skimlm.scripts.command import resolved
-from skimlm.scripts.train import Launch
-from skimlm.training.config import RunConfig
+from skimlm.scripts.compare import run_config
 
 ROOT = Path(__file__).parents[1]
 ATTENTIONS = sorted(path.stem for path in (ROOT / "conf/attention").glob("*.yaml"))
@@ -56,9 +54,7 @@ def with_gradients(function, inputs, dtype=None):
 def compose(*overrides):
     """The run config that `python train.py OVERRIDES` would use."""
     with hydra.initialize_config_module("skimlm.conf", version_base="1.3"):
-        settings = resolved(hydra.compose("train", list(overrides)))
-    Launch.take_from(settings)
-    return RunConfig.parse(settings)
+        return run_config(list(overrides))
 
 
 def small_model(attention, *overrides, backend="reference", dtype=torch.float64):

@@ -13,3 +13,6 @@ class Grid(Settings):
     lengths: Annotated[list[PositiveInt], Field(min_length=1)] | None
     depths: Annotated[list[Fraction], Field(min_length=1)]
     samples: PositiveInt
+
+    def with_lengths_for(self, trained: int) -> "Grid":
+        return self.model_copy(update={"lengths": self.lengths or [trained // 2, trained, 2 * trained]})

@@ -82,8 +82,7 @@ class Search:
         self.haystack = subject.tokenizer.encode_batch([haystack])[0]
         if not haystack.strip() or not len(self.haystack):
             raise UserError("the haystack is empty: name some text with haystack=")
-        trained = subject.training_length
-        self.lengths = sorted(set(grid.lengths or [trained // 2, trained, 2 * trained]))
+        self.lengths = sorted(set(grid.with_lengths_for(subject.training_length).lengths or []))
         self.depths = sorted(set(grid.depths))
         self.reach = sum(attention.local_reach for attention in subject.model.attentions())
         for task in grid.tasks:

@@ -9,7 +9,16 @@ from skimlm.data.config import DataConfig
 from skimlm.errors import UserError
 from skimlm.evaluation.grid import Grid
 from skimlm.model.config import ModelConfig
-from skimlm.settings import Accelerator, Backend, Fraction, Precision, Seed, Settings, explaining_settings
+from skimlm.settings import (
+    Accelerator,
+    Backend,
+    Fraction,
+    Precision,
+    Seed,
+    Settings,
+    attention_name,
+    explaining_settings,
+)
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -94,4 +103,4 @@ class RunConfig(Settings):
 
     @property
     def attention_name(self) -> str:
-        return str(self.attention["_target_"]).rpartition(".")[2].lower()
+        return attention_name(self.attention)

@@ -1,0 +1,125 @@
+"""Train each attention on the same tokens, evaluate them, and write one report. Run it again to continue.
+
+python scripts/compare.py experiment=needle
+python scripts/compare.py experiment=small attentions=[dense,nsa] seeds=[0,1] match_parameters=true
+python scripts/compare.py runs=runs/sweep
+"""
+
+import glob
+import hashlib
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+if not __package__:  # run from a checkout that is not installed
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from pydantic import Field
+
+from skimlm.errors import UserError
+from skimlm.scripts.command import as_override, resolved, run_command
+from skimlm.scripts.train import PATHS, Launch, typed_settings
+from skimlm.settings import Seed, Settings
+from skimlm.training.config import RunConfig
+
+
+class Request(Settings):
+    attentions: Annotated[list[str], Field(min_length=1)]
+    seeds: Annotated[list[Seed], Field(min_length=1)]
+    match_parameters: bool
+    runs: str | list[str] | None
+    out: str | None
+
+
+def find_runs(patterns: str | list[str]) -> list[Path]:
+    found: dict[Path, Path] = {}
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        named = Path(pattern).expanduser()
+        matches = [named] if named.exists() else map(Path, sorted(glob.glob(str(named))))
+        if not (folders := [file.parent for match in matches for file in sorted(match.rglob("run.json"))]):
+            raise UserError(f"runs={pattern} holds no run: name folders that train.py wrote")
+        found |= {folder.resolve(): folder for folder in folders}
+    return list(found.values())
+
+
+def overrides_by_attention(attentions: list[str]) -> dict[str, list[str]]:
+    """What was typed. A setting of an attention goes to those attentions that have it."""
+    typed = {x.partition("=")[0].lstrip("+~"): x for x in HydraConfig.get().overrides.task}
+    for key, instead in {
+        "attention": "attentions=[...]",
+        "seed": "seeds=[...]",
+        "run_dir": "out=",
+        "resume": "the same command again",
+    }.items():
+        if key in typed:
+            raise UserError(f"{key} does not apply to a comparison: use {instead}")
+    shared = [x for key, x in typed.items() if key not in Request.model_fields and not key.startswith("attention.")]
+    special = {key.removeprefix("attention."): x for key, x in typed.items() if key.startswith("attention.")}
+    has = {name: hydra.compose("train", [*shared, f"attention={name}"]).attention for name in attentions}
+    for key in special:
+        if not any(key in settings for settings in has.values()):
+            raise UserError(f"attention.{key} is not a setting of {' or '.join(attentions)}: remove it")
+    return {
+        name: [*shared, f"attention={name}", *(x for key, x in special.items() if key in has[name])] for name in has
+    }
+
+
+def run_config(overrides: list[str]) -> RunConfig:
+    settings = resolved(hydra.compose("train", overrides))
+    Launch.take_from(settings)
+    return RunConfig.parse(settings)
+
+
+def train_all(request: Request, trust_code: bool) -> tuple[Path, list[Path]]:
+    overrides = overrides_by_attention(request.attentions)
+    configs = {name: run_config(typed) for name, typed in overrides.items()}
+    typed = sorted(x for x in HydraConfig.get().overrides.task if not x.startswith(("attentions=", "seeds=")))
+    name = f"compare-{HydraConfig.get().runtime.choices['experiment'] or 'default'}-{hashlib.sha256(str(typed).encode()).hexdigest()[:6]}"
+    out, folders = Path(request.out or f"runs/{name}").expanduser(), []
+
+    from skimlm.training.series import matching_mlp_dims, train_apart
+
+    widths = matching_mlp_dims(configs, trust_code)
+    for seed in dict.fromkeys(request.seeds):
+        for attention, config in configs.items():
+            folders.append(folder := out / f"{attention}-seed{seed}")
+            width = widths[attention] if request.match_parameters else config.model.mlp_dim
+            print(f"\n== {attention}, seed {seed}", flush=True)
+            train_apart(
+                [*overrides[attention], f"seed={seed}", f"model.mlp_dim={width}", as_override("run_dir", str(folder))]
+            )
+    return out, folders
+
+
+def compare_command(settings: dict[str, Any]) -> None:
+    request, launch = Request(**{key: settings.pop(key) for key in Request.model_fields}), Launch.take_from(settings)
+    typed = typed_settings(settings)
+    loading = dict(device=settings["trainer"]["accelerator"], backend=settings["backend"], trust_code=launch.trust_code)
+    grid = {
+        key.removeprefix("needle."): x
+        for key, x in typed.items()
+        if key.startswith("needle.") and key != "needle.every_n_steps"
+    }
+    if request.runs is None:
+        out, folders = train_all(request, launch.trust_code)
+    elif unused := [key for key in typed if not key.startswith(("needle.", "trainer.accelerator", "backend"))]:
+        raise UserError(f"{unused[0]} would have no effect, because runs= trains nothing: remove it")
+    else:
+        folders = find_runs(request.runs)
+        digest = hashlib.sha256(str([folder.resolve() for folder in folders]).encode()).hexdigest()[:6]
+        out = Path(request.out or f"runs/compare-{digest}").expanduser()
+
+    from skimlm.evaluation.comparison.report import compare
+    from skimlm.evaluation.comparison.runs import Run
+
+    print(compare([Run.read(folder) for folder in folders], grid, loading, out))
+
+
+def main() -> None:
+    run_command("compare", __doc__, compare_command, (*PATHS, "runs", "out"), any_attention=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Reading finished runs, grouping them by seed, and measuring what training did not."""
+
+import json
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import torch
+
+from skimlm.checkpoint import saved_steps
+from skimlm.data.puzzles import stretch
+from skimlm.errors import UserError
+from skimlm.evaluation.grid import Grid
+from skimlm.evaluation.loading import Loading
+from skimlm.evaluation.needle import Search
+from skimlm.evaluation.needle_report import publish, score_all
+from skimlm.evaluation.subject import Subject
+from skimlm.model.generation import prefill, stream
+from skimlm.run_folder import Row, RunFolder
+from skimlm.settings import attention_name, flatten
+from skimlm.tracking import Tracker
+
+DECODE_STEPS = 32
+# These change how a run is watched or placed, and not what it learns.
+INCIDENTAL = ("seed", "logger.", "checkpoint.", "needle.", "data.workers", "trainer.max_minutes", "trainer.validate_")
+
+
+@dataclass
+class Run:
+    folder: RunFolder
+    config: dict[str, Any]
+    about: dict[str, Any]
+    rows: list[Row]
+    cells: list[Row] = field(default_factory=list)
+    decoding: Row = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "Run":
+        folder = RunFolder(path)
+        if not (folder.config_file.exists() and folder.about_file.exists()):
+            raise UserError(f"{path} is not a run folder: name folders that train.py wrote")
+        run = cls(folder, folder.read_config(), folder.read_about(), folder.read_metrics())
+        if (
+            run.config["trainer"]["max_steps"] not in saved_steps(path)
+            or not run.rows
+            or "val/loss" not in run.rows[-1]
+        ):
+            raise UserError(f"{path} has not finished: resume it, or leave it out")
+        return run
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {key: value for key, value in flatten(self.config).items() if not key.startswith(INCIDENTAL)}
+
+    @property
+    def figures(self) -> Row:
+        last = self.rows[-1]
+        return {
+            "validation loss": last["val/loss"],
+            "bits per byte": last["val/bits_per_byte"],
+            "parameters": self.about["parameters"],
+            "training tokens/s": median(row["tokens_per_second"] for row in self.rows),
+            "peak MB": max(row["peak_memory_bytes"] for row in self.rows) / 1e6,
+            **self.decoding,
+        }
+
+    def loss_by_position(self) -> tuple[list[float], list[float]]:
+        saved = json.loads(self.folder.positions_file.read_bytes())
+        return saved["targets"], saved["nats"]
+
+    def evaluate(self, grid: Grid, haystack: str, loading: dict[str, Any], decode_length: int) -> None:
+        subject = Subject.load(Loading(checkpoint=str(self.folder.path), **loading))
+        search, out = Search(subject, grid, haystack), self.folder.path / "needle"
+        self.cells = score_all(search, out)
+        with Tracker(self.folder) as tracker:
+            publish(search, self.cells, out, tracker)
+
+        model, prompt = subject.model, stretch(search.haystack, 0, decode_length).tolist()
+        stamps = [time.perf_counter() for _ in stream(model, [prompt[:-DECODE_STEPS] or prompt], DECODE_STEPS)]
+        with torch.inference_mode():
+            cache = model.new_cache(decode_length)
+            prefill(model, [prompt], cache)
+        step = median(after - before for before, after in pairwise(stamps))
+        self.decoding = {"decoding tokens/s": 1 / step, "cache kB": cache.nbytes / 1e3}
+
+
+@dataclass
+class Entry:
+    """Runs that differ in their seed alone."""
+
+    name: str
+    runs: list[Run]
+
+    def values(self, figure: str) -> list[float]:
+        return [run.figures[figure] for run in self.runs]
+
+    def cells(self) -> list[Row]:
+        """Needle cells with the seeds' samples pooled."""
+        return [
+            alike[0] | {key: fmean(cell[key] for cell in alike) for key in ("accuracy", "log_probability")}
+            for alike in zip(*(run.cells for run in self.runs), strict=True)
+        ]
+
+
+def group(runs: list[Run]) -> list[Entry]:
+    alike = defaultdict(list)
+    for run in runs:
+        alike[json.dumps(run.settings, sort_keys=True)].append(run)
+    return [Entry(attention_name(same[0].config["attention"]), same) for same in alike.values()]
+
+
+def best_of_each(entries: list[Entry]) -> list[Entry]:
+    """By bits per byte, which compares across tokenizers. Dense comes first, as the baseline."""
+    names = sorted(dict.fromkeys(entry.name for entry in entries), key=lambda name: name != "dense")
+    return [
+        min((x for x in entries if x.name == name), key=lambda x: fmean(x.values("bits per byte"))) for name in names
+    ]

@@ -1,0 +1,48 @@
+"""Training several runs, one after another."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import skimlm
+from skimlm.model.build import build_model
+from skimlm.model.work import parameter_count
+from skimlm.training.config import RunConfig
+from skimlm.training.stopping import STOP_SIGNALS
+
+
+def matching_mlp_dims(configs: dict[str, RunConfig], trust_code: bool) -> dict[str, int]:
+    """The MLP widths, in steps of 8, that bring every model nearest to the smallest. Refuses any that cannot be built."""
+    with torch.device("meta"):
+        models = {name: build_model(c.model, c.attention, 1, trust_code=trust_code) for name, c in configs.items()}
+    smallest, widths = min(map(parameter_count, models.values())), {}
+    for name, model in models.items():
+        model.check_length(configs[name].data.seq_len)
+        surplus = (parameter_count(model) - smallest) / (3 * model.config.dim * model.config.layers)
+        widths[name] = max(model.config.mlp_dim - 8 * round(surplus / 8), 8)
+    return widths
+
+
+def train_apart(overrides: list[str]) -> None:
+    """In a process of its own, so that its peak memory is its own and it can start more ranks. Exits if it stops."""
+    paths = [str(Path(skimlm.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    command = [sys.executable, "-m", "skimlm.scripts.train", *overrides]
+    # In a session of its own, a Ctrl-C reaches it once, from here. A second would make it stop without saving.
+    process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)}, start_new_session=True)
+    received: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        received.append(number)
+        process.send_signal(number)
+
+    previous = {number: signal.signal(number, pass_on) for number in (*STOP_SIGNALS, signal.SIGHUP)}
+    code = process.wait()
+    for number, handler in previous.items():
+        signal.signal(number, handler)
+    if code or received:
+        print("The comparison stopped. Run the same command again to go on.", file=sys.stderr)
+        raise SystemExit(128 + received[0] if received else code if code > 0 else 128 - code)
