@@ -5,13 +5,16 @@ defaults:
 
 attentions: [dense, window, nsa, sbla]
 levels: [op, layer, step]  # q, k and v to the output; the attention with its projections; a whole model
-phases: [forward, backward, train, prefill, decode]  # train is forward and backward, and at `step` the optimizer too
+phases: [forward, backward, train, prefill, decode, generate]  # see docs/speed.md
 shapes: null  # query heads/KV heads/head size; default: [16/4/64] on a GPU and [4/1/64] on a CPU
 lengths: null  # default: 2k to 64k on a GPU, and 1k to 8k on a CPU
 batch: 1
 decode_batch: 16
 documents: 1  # packed into each row, with random lengths
 layers: 2  # of the model at `step`
+model: null  # a preset, such as small, in place of `shapes` and `layers`
+vocab_size: 257
+recompute: false
 inputs: random  # or text, which makes neighbouring tokens pick alike
 checkpoint: null  # take the shape, the weights and the text from this run instead
 block_sizes: paper  # or tiny
@@ -19,6 +22,7 @@ with_peers: true
 peers: []  # more of them, as module.function: see docs/speed.md
 cases: []  # several sweeps, each a set of changes to the settings from `attentions` to `inputs`
 tune: []  # first find and save this card's fastest tiles for these shapes
+compile: auto  # the training step, ours and transformers'; auto compiles on the fused path
 seconds: 0.2  # spent timing each row
 max_minutes: null  # then the cases that are left are listed as not run
 device: auto  # cuda if there is one, else cpu

@@ -2,7 +2,7 @@ defaults:
   - command
   - _self_
 
-checkpoint: ???  # a run folder or a checkpoint file
+checkpoint: ???  # a run folder, a checkpoint file, an export or a hub name
 prompt: ""  # taken as typed
 prompts: []  # several, as one batch: prompts='["def ","class "]'
 max_new_tokens: 256
@@ -10,6 +10,7 @@ temperature: 0.8  # 0 is greedy
 top_k: null
 top_p: 1.0
 seed: 0
+convert: null  # give the model another attention first, as in convert=nsa
 attention: {}  # changes, as in attention.select_count=8
 device: auto  # cuda if there is one, else cpu
 precision: auto  # bf16 or fp32; auto is bf16 on a GPU that has it

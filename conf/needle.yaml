@@ -2,7 +2,7 @@ defaults:
   - command
   - _self_
 
-checkpoint: ???  # a run folder or a checkpoint file
+checkpoint: ???  # a run folder, a checkpoint file, an export or a hub name
 # Where one of these four is null, the run's own `needle` settings apply.
 tasks: null  # any of [single,multi_key,multi_value,multi_query,passkey]
 lengths: null  # of the prompts, in tokens
@@ -13,6 +13,7 @@ wording: null  # compact, as tiny models are taught, or natural; default: by how
 seed: 0
 batch_tokens: 32768  # prompt tokens in one batch
 out: null  # default: needle/ in the run folder
+convert: null  # give the model another attention first, as in convert=nsa
 attention: {}  # changes, as in attention.select_count=8 or attention.branches=[compressed,window]
 device: auto  # cuda if there is one, else cpu
 precision: auto  # bf16 or fp32; auto is bf16 on a GPU that has it

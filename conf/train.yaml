@@ -12,6 +12,8 @@ defaults:
 seed: 0
 run_dir: null  # default: a new folder under runs/. Running the same command again continues the run in it
 resume: null  # a run folder or a checkpoint file
+init_from: null  # start a new run from the weights of a run, an export or a hub model
+pattern: []  # an attention for each layer, repeating, as in [nsa,nsa,nsa,dense]; `same` is the chosen one
 backend: auto  # reference (PyTorch), fused (Triton), or auto: fused on a GPU
 block_sizes: tiny  # or paper: which set of its sizes the attention takes. The model preset chooses
 trust_code: false  # run a tokenizer's own code, or import an attention from outside skimlm
@@ -21,6 +23,13 @@ model:
   tie_embeddings: true
   rope_theta: 10000.0
   norm_eps: 1.0e-6
+  qkv_bias: false
+  out_bias: false
+  mlp_bias: false
+  rope_scaling:
+    kind: none  # linear, yarn or llama3
+    factor: null  # with init_from, default: data.seq_len over original_length
+    original_length: null  # with init_from, default: the length that the model was trained at
 
 data:
   path: null  # data=files: a file, a folder, a pattern, or a list of them. data=hub: a data set's name
@@ -48,7 +57,8 @@ data:
     curriculum_fraction: 0.6  # over this share of the steps
 
 optimizer:
-  lr: 3.0e-3
+  lr: 3.0e-3  # with init_from, default: 1e-4, or 1e-3 with only_new
+  only_new: false  # with init_from, train only the parameters that the source lacks
   betas: [0.9, 0.95]  # AdamW's
   momentum: 0.95  # Muon's
   weight_decay: 0.1
@@ -63,6 +73,9 @@ trainer:
   max_minutes: null  # then save and stop, as on SIGTERM
   validate_every_n_steps: 100
   micro_batch_tokens: 32768  # the most in one pass on one device; a larger batch is accumulated
+  recompute: false  # activation checkpointing: far less memory, for one more forward pass
+  compile: auto  # true or false; auto compiles on the fused path
+  nodes: 1  # under torchrun or SLURM
   accelerator: auto  # cuda if there is one, else cpu
   precision: auto  # bf16 or fp32; auto is bf16 on a GPU that has it
 

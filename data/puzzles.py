@@ -30,7 +30,7 @@ class Question:
 
     def is_answered_by(self, text: str) -> bool:
         """The text must begin with exactly the values, so echoing the prompt or listing guesses earns nothing."""
-        match = re.match(r"[\s\"'*:]*" + r"\D{1,6}".join([r"(\d+)"] * len(self.values)), text)
+        match = re.match(r"[\s\"'*:]*" + r"\D{1,8}".join([r"(\d+)"] * len(self.values)), text)
         found = list(match.groups()) if match else []
         return found == self.values if self.ordered else sorted(found) == sorted(self.values)
 

@@ -57,6 +57,13 @@ def open_corpus(source: Source, validation: bool = False) -> Corpus:
     return Files(source, files, notes)
 
 
+def builtin_prose() -> str:
+    """Half a megabyte of English that needs no network: Python's language reference."""
+    from pydoc_data.topics import topics
+
+    return "\n\n".join(dict.fromkeys(topics.values()))
+
+
 def read_text(pattern: str, setting: str, most_chars: int = 1 << 23) -> str:
     """The start of some files' documents, as one text."""
     source = Source(

@@ -13,6 +13,8 @@ import numpy as np
 
 from skimlm.errors import UserError, first_line
 
+END_OF_TEXT = "<|endoftext|>"
+
 
 class Tokenizer(ABC):
     vocab_size: int
@@ -28,6 +30,9 @@ class Tokenizer(ABC):
     @abstractmethod
     def files(self) -> dict[str, bytes]:
         """What a checkpoint must hold for `from_files` to rebuild this tokenizer."""
+
+    @abstractmethod
+    def to_transformers(self) -> Any: ...
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
@@ -56,6 +61,19 @@ class ByteTokenizer(Tokenizer):
     @property
     def files(self) -> dict[str, bytes]:
         return {}
+
+    def to_transformers(self) -> Any:
+        """The same ids: a byte-level BPE with no merges."""
+        import tokenizers
+        from transformers import PreTrainedTokenizerFast
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items()} | {END_OF_TEXT: self.separator_id}
+        inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        inner.decoder = tokenizers.decoders.ByteLevel()
+        special = dict.fromkeys(("bos_token", "eos_token", "pad_token"), END_OF_TEXT)
+        return PreTrainedTokenizerFast(tokenizer_object=inner, **special)
 
 
 class TransformersTokenizer(Tokenizer):
@@ -95,6 +113,9 @@ class TransformersTokenizer(Tokenizer):
     @property
     def files(self) -> dict[str, bytes]:
         return self._files
+
+    def to_transformers(self) -> Any:
+        return self.inner
 
     def chat_frame(self) -> tuple[list[int], list[int]]:
         if not self.inner.chat_template:

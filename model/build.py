@@ -1,6 +1,6 @@
 """From settings to a decoder."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,21 @@ def build_model(
     seed: int = 0,
     trust_code: bool = False,
 ) -> Decoder:
-    """`attention` is a `_target_` and its settings. It may come from a stranger's checkpoint, so it is checked."""
+    """`attention` is a `_target_` and its settings. It may come from a stranger's checkpoint, so it is checked.
+
+    Its `pattern`, if it has one, repeats over the layers: another such attention, or None for this one.
+    """
+    chosen = {key: value for key, value in attention.items() if key != "pattern"}
+    kinds = [_factory(config, kind or chosen, trust_code) for kind in attention.get("pattern") or [None]]
+    if len(kinds) > config.layers:
+        raise UserError(f"pattern has {len(kinds)} entries, but model.layers={config.layers}: shorten it")
+    with explaining_settings("attention"):
+        return Decoder(
+            config, config.vocab_size or vocab_size, lambda layer: kinds[layer % len(kinds)](), backend, seed
+        )
+
+
+def _factory(config: ModelConfig, attention: Mapping[str, Any], trust_code: bool) -> Callable[[], Attention]:
     settings = dict(attention)
     target = str(settings.pop("_target_", None))
     if not trust_code and not target.startswith(OUR_ATTENTIONS):
@@ -38,5 +52,4 @@ def build_model(
         ) from error
     if not issubclass(kind, Attention):
         raise UserError(f"attention._target_={target} must be a subclass of {OUR_ATTENTIONS}base.Attention")
-    with explaining_settings("attention"):
-        return Decoder(config, vocab_size, partial(kind, **settings), backend, seed)
+    return partial(kind, config, **settings)

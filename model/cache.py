@@ -66,7 +66,7 @@ class Cache:
         self.length = 0  # columns written, padding included
         self.column = torch.empty(0)  # the same, on the device
         self.lengths = torch.empty(0)  # [B, 1]: tokens in the last document of each row
-        self._plain = capacity is None
+        self._plain = True
 
     def layout(self, ids: Tensor, boundaries: Tensor | None) -> Layout:
         """Where the next tokens go."""
@@ -77,7 +77,8 @@ class Cache:
             self.column, self.lengths = (ids.new_zeros(shape, dtype=torch.long) for shape in ((), (batch, 1)))
         if batch != len(self.lengths):
             raise UserError(f"this cache holds {len(self.lengths)} rows, not {batch}: use a new cache for a new batch")
-        self._plain &= boundaries is None
+        # A step that a graph may replay must not read the length on the host. A prefill may, and is faster for it.
+        self._plain &= boundaries is None and (self.capacity is None or not self.length)
         if self._plain:
             return Layout.plain(batch, tokens, self.length + tokens, ids.device)
         boundaries = torch.zeros_like(ids, dtype=torch.bool) if boundaries is None else boundaries

@@ -7,6 +7,7 @@ from typing import cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from skimlm.errors import UserError
 from skimlm.model.attention.base import Attention, Context, Insight, RMSNorm
@@ -19,9 +20,9 @@ from skimlm.model.rope import Rope
 class SwiGLU(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.gate = nn.Linear(config.dim, config.mlp_dim, bias=False)
-        self.up = nn.Linear(config.dim, config.mlp_dim, bias=False)
-        self.down = nn.Linear(config.mlp_dim, config.dim, bias=False)
+        self.gate = nn.Linear(config.dim, config.mlp_dim, bias=config.mlp_bias)
+        self.up = nn.Linear(config.dim, config.mlp_dim, bias=config.mlp_bias)
+        self.down = nn.Linear(config.mlp_dim, config.dim, bias=config.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(F.silu(self.gate(x)) * self.up(x))
@@ -43,15 +44,16 @@ class Decoder(nn.Module):
         self,
         config: ModelConfig,
         vocab_size: int,
-        attention: Callable[[ModelConfig], Attention],
+        attention: Callable[[int], Attention],  # builds the attention of a layer
         backend: Backend = "auto",
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.config, self.backend, self.rope = config, backend, Rope(config.head_dim, config.rope_theta)
+        self.config, self.backend, self.rope = config, backend, Rope(config)
+        self.recompute = False  # keep only each layer's input for the backward pass
         with torch.random.fork_rng(devices=[]):
             self.embedding = nn.Embedding(vocab_size, config.dim)
-            self.layers = nn.ModuleList(Layer(config, attention(config)) for _ in range(config.layers))
+            self.layers = nn.ModuleList(Layer(config, attention(index)) for index in range(config.layers))
             self.norm = RMSNorm(config.dim, config.norm_eps)
             self.head = nn.Linear(config.dim, vocab_size, bias=False)
         if config.tie_embeddings:
@@ -72,7 +74,10 @@ class Decoder(nn.Module):
     ) -> Tensor:
         context, x = self.context(ids, boundaries, cache, insights), self.embedding(ids)
         for index, layer in enumerate(self.layers):
-            x = layer(x, context, cache.layers[index] if cache else Buffers())
+            if self.recompute and self.training and not cache:
+                x = checkpoint(layer, x, context, Buffers(), use_reentrant=False)
+            else:
+                x = layer(x, context, cache.layers[index] if cache else Buffers())
         if cache:
             cache.advance(context.layout)
         return self.norm(x)
@@ -84,6 +89,11 @@ class Decoder(nn.Module):
         found: dict[Attention, Insight] = {}
         hidden = self.hidden_states(ids, boundaries=boundaries, cache=cache, insights=found)
         return hidden, {index: found[layer] for index, layer in enumerate(self.attentions()) if layer in found}
+
+    def compile_layers(self) -> None:
+        """Layers that are alike share one graph, so this takes far less time than compiling the whole."""
+        for layer in self.layers:
+            layer.compile(dynamic=False)
 
     def new_cache(self, capacity: int | None = None) -> Cache:
         return Cache(len(self.layers), capacity)
@@ -125,7 +135,7 @@ class Decoder(nn.Module):
     @torch.no_grad()
     def _init_weights(self, seed: int) -> None:
         for name, module in self.named_modules():
-            if isinstance(module, nn.Linear | nn.Embedding):
+            if isinstance(module, nn.Linear | nn.Embedding) and not module.weight.is_meta:
                 # Seeding by name gives all attentions the same start in the weights that they share.
                 generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
                 std = 0.02 if name in ("embedding", "head") else (3 * module.weight.shape[1]) ** -0.5

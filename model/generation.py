@@ -1,7 +1,8 @@
 """Decoding through the cache."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from skimlm.errors import UserError
 from skimlm.model.cache import Cache
 from skimlm.model.decoder import Decoder
+from skimlm.model.ops.backend import resolve_backend
 from skimlm.settings import Seed, Settings
 
 PREFILL_CHUNK = 8192
@@ -56,6 +58,25 @@ def prefill(model: Decoder, prompts: Sequence[Sequence[int]], cache: Cache) -> T
     return model.head(hidden[:, -1])
 
 
+def _graphed_step(model: Decoder, cache: Cache) -> Callable[[Tensor], Tensor]:
+    """A step is hundreds of small launches, so it is captured once and replayed. The first is real, and compiles."""
+    graph, ids, logits = torch.cuda.CUDAGraph(), torch.empty(0), torch.empty(0)
+
+    def step(tokens: Tensor) -> Tensor:
+        nonlocal ids, logits
+        if ids.numel():
+            ids.copy_(tokens)
+            graph.replay()
+            return logits
+        ids, first = tokens.clone(), model(tokens, cache=cache)
+        cache.length -= 1  # capturing moves nothing on the device, so it must not count against the capacity
+        with torch.cuda.device(model.device), torch.cuda.graph(graph):
+            logits = model(ids, cache=cache)
+        return first
+
+    return step
+
+
 @torch.inference_mode()
 def stream(
     model: Decoder,
@@ -66,8 +87,14 @@ def stream(
 ) -> Iterator[list[int | None]]:
     """Yield the next token of every prompt, or None for those that have reached `stop_id`."""
     sampling = sampling or Sampling()
-    model.check_length(max(map(len, prompts), default=0) + max_new_tokens - 1)
-    generator, cache = torch.Generator(model.device).manual_seed(sampling.seed), model.new_cache()
+    length = max(map(len, prompts), default=0) + max_new_tokens
+    model.check_length(length - 1)
+    graphed = model.device.type == "cuda" and resolve_backend(model.backend, model.device) == "fused"
+    generator, cache = (
+        torch.Generator(model.device).manual_seed(sampling.seed),
+        model.new_cache(length if graphed else None),
+    )
+    advance = _graphed_step(model, cache) if graphed else partial(model, cache=cache)
     logits, stopped = prefill(model, prompts, cache), [False] * len(prompts)
     for step in range(max_new_tokens):
         picked = sampling.pick(logits, generator)
@@ -77,7 +104,7 @@ def stream(
             return
         yield [None if done else token for done, token in zip(stopped, tokens, strict=True)]
         if step + 1 < max_new_tokens:
-            logits = model(picked[:, None], cache=cache)[:, 0]
+            logits = advance(picked[:, None])[:, 0]
 
 
 def generate(

@@ -14,22 +14,20 @@ from typing import Any
 if not __package__:  # run from a checkout that is not installed
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-import hydra
 from hydra.core.hydra_config import HydraConfig
 
+from skimlm.conf import attention_settings
 from skimlm.errors import UserError
 from skimlm.evaluation.benchmark.config import BenchmarkConfig
 from skimlm.paths import unused, write_text
-from skimlm.scripts.command import resolved, run_command
+from skimlm.scripts.command import run_command
 from skimlm.terminal import progress_bar
 
 
 def benchmark_command(settings: dict[str, Any]) -> None:
     config = BenchmarkConfig(**settings)
-    attentions = {
-        name: resolved(hydra.compose("train", [f"attention={name}", f"block_sizes={config.block_sizes}"]))["attention"]
-        for name in {"nsa", *(name for sweep in config.sweeps() for name in sweep.attentions)}
-    }
+    names = {"nsa", *(name for sweep in config.sweeps() for name in sweep.attentions)}
+    attentions = {name: attention_settings(name, config.block_sizes) for name in names}
 
     from skimlm.evaluation.benchmark import goals, report
     from skimlm.evaluation.benchmark.runner import OURS, Runner

@@ -12,10 +12,11 @@ from typing import Any, NoReturn
 import hydra
 import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from skimlm.conf import attention_settings, choices
 from skimlm.errors import UserError, first_line
 from skimlm.settings import explaining_settings, flatten
 
@@ -70,9 +71,20 @@ def resolved(config: DictConfig) -> dict[str, Any]:
         raise UserError(f"block_sizes={settings['block_sizes']} is unknown: use tiny or paper")
     settings = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     if "block_sizes" in settings and isinstance(settings.get("attention"), dict):
-        del settings["block_sizes"]
         settings["attention"].pop("sizes", None)
+        settings["attention"] |= _pattern(settings.pop("pattern"), settings["attention"], settings.pop("block_sizes"))
     return settings
+
+
+def _pattern(names: Any, chosen: dict[str, Any], block_sizes: str) -> dict[str, Any]:
+    """The settings of each name, or None where it is the chosen attention, which takes the `attention.*` overrides."""
+    if not isinstance(names, list):
+        raise UserError(f"pattern={names} must be a list, as in pattern=[nsa,dense]")
+    kinds = [chosen if name == "same" else attention_settings(name, block_sizes) for name in names]
+    pattern = [None if kind["_target_"] == chosen["_target_"] else kind for kind in kinds]
+    if pattern and all(pattern):
+        raise UserError(f"pattern leaves out the chosen attention: add attention={names[0]}")
+    return {"pattern": pattern} if any(pattern) else {}
 
 
 def _quoted(argument: str, literal: Collection[str]) -> str:
@@ -98,12 +110,8 @@ def _fail(message: str) -> NoReturn:
 
 def _explain(error: Exception, name: str) -> str:
     message = str(error)
-    if isinstance(error, MissingConfigException):
-        group, _, choice = str(error.missing_cfg_file).partition("/")
-        choices = (
-            sorted(file.name.removesuffix(".yaml") for file in (CONFIGS / group).iterdir()) if choice else ["--help"]
-        )
-        return f"{group}={choice} is unknown: use {', '.join(choices)}"
+    if match := re.search(r"Could not find '(\w+)/([^']*)'", message):
+        return f"{match[1]}={match[2]} is unknown: use {', '.join(choices(match[1]))}"
     if isinstance(error, OverrideParseException):
         return f"{error.override} cannot be read: write key=value, and quote odd characters twice, as in key='\"a=b\"'"
     if match := re.search(r"Could not override '([^']+)'", message):
@@ -118,17 +126,15 @@ def _explain(error: Exception, name: str) -> str:
 
 def _groups(name: str) -> dict[str, list[str]]:
     text = (CONFIGS / f"{name}.yaml").read_text()
-    folders = [folder for folder in CONFIGS.iterdir() if f"  - {folder.name}: " in text or "  - train\n" in text]
-    found = {
-        f.name: sorted(x.name[:-5] for x in f.iterdir() if x.name.endswith(".yaml")) for f in folders if f.is_dir()
-    }
-    return {group: choices for group, choices in sorted(found.items()) if choices}
+    if "  - train\n" in text:
+        return _groups("train")
+    return {group: choices(group) for group in re.findall(r"^  - (\w+): ", text, re.MULTILINE)}
 
 
 def _known_keys(name: str) -> set[str]:
     groups = _groups(name)
-    sources = [("", f"{name}.yaml"), *([("", "train.yaml")] if groups else [])]
-    sources += [(f"{group}.", f"{group}/{choice}.yaml") for group, choices in groups.items() for choice in choices]
+    sources = [("", f"{name}.yaml"), *([("", "train.yaml")] if "attention" in groups else [])]
+    sources += [(f"{group}.", f"{group}/{choice}.yaml") for group, names in groups.items() for choice in names]
     keys = set(groups)
     for prefix, file in sources:
         text = (CONFIGS / file).read_text()
@@ -138,6 +144,6 @@ def _known_keys(name: str) -> set[str]:
 
 def _help(name: str, usage: str | None) -> str:
     settings = re.sub(r"\Adefaults:\n(  .*\n)*\n?", "", (CONFIGS / f"{name}.yaml").read_text())
-    groups = "".join(f"{group}={'|'.join(choices)}\n" for group, choices in _groups(name).items())
-    choices = f"Choices:\n\n{groups}\n" if groups else ""
-    return f"{usage}\n{choices}Settings, as key=value or section.key=value:\n\n{settings}\n--cfg job shows the result."
+    groups = "".join(f"{group}={'|'.join(names)}\n" for group, names in _groups(name).items())
+    offered = f"Choices:\n\n{groups}\n" if groups else ""
+    return f"{usage}\n{offered}Settings, as key=value or section.key=value:\n\n{settings}\n--cfg job shows the result."

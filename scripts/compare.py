@@ -83,13 +83,11 @@ def train_all(request: Request, trust_code: bool) -> tuple[Path, list[Path]]:
 
     widths = matching_mlp_dims(configs, trust_code)
     for seed in dict.fromkeys(request.seeds):
-        for attention, config in configs.items():
+        for attention in configs:
             folders.append(folder := out / f"{attention}-seed{seed}")
-            width = widths[attention] if request.match_parameters else config.model.mlp_dim
+            width = [f"model.mlp_dim={widths[attention]}"] if request.match_parameters else []
             print(f"\n== {attention}, seed {seed}", flush=True)
-            train_apart(
-                [*overrides[attention], f"seed={seed}", f"model.mlp_dim={width}", as_override("run_dir", str(folder))]
-            )
+            train_apart([*overrides[attention], f"seed={seed}", *width, as_override("run_dir", str(folder))])
     return out, folders
 
 

@@ -16,7 +16,6 @@ if not __package__:  # run from a checkout that is not installed
 from pydantic import PositiveInt
 
 from skimlm.data.config import Wording
-from skimlm.errors import UserError
 from skimlm.evaluation.grid import Grid
 from skimlm.evaluation.loading import Loading
 from skimlm.scripts.command import run_command
@@ -35,7 +34,7 @@ def needle_command(settings: dict[str, Any]) -> None:
     grid = {key: value for key in Grid.model_fields if (value := settings.pop(key)) is not None}
     request = Request(**settings)
 
-    from skimlm.data.sources import read_text
+    from skimlm.data.sources import builtin_prose, read_text
     from skimlm.evaluation.needle import Search
     from skimlm.evaluation.needle_report import describe, publish, score_all
     from skimlm.evaluation.subject import Subject
@@ -49,20 +48,23 @@ def needle_command(settings: dict[str, Any]) -> None:
     elif folder and folder.validation_file.exists():
         haystack = folder.validation_file.read_bytes().decode()
     else:
-        raise UserError(f"{request.checkpoint} comes without held-out text: name some with haystack=FILE")
-    grid = {key: subject.config["needle"][key] for key in Grid.model_fields} | grid
-    search = Search(subject, Grid(**grid), haystack, request.wording, request.seed, request.batch_tokens)
-    variant = re.sub(r"[^\w.]+", "-", str(request.attention)).strip("-")
-    out = Path(request.out).expanduser() if request.out else (folder.path if folder else Path()) / "needle" / variant
+        haystack = builtin_prose()
+        print(
+            "The model comes without held-out text, so the haystack is Python's manual. haystack=FILE names your own."
+        )
+    search = Search(subject, Grid(**subject.grid | grid), haystack, request.wording, request.seed, request.batch_tokens)
+    variant = [None if folder else Path(request.checkpoint).name, request.convert, request.attention]
+    name = re.sub(r"[^\w.]+", "-", " ".join(map(str, filter(None, variant)))).strip("-")
+    out = Path(request.out).expanduser() if request.out else (folder.path if folder else Path("runs")) / "needle" / name
 
     print(f"{subject.title}; back end {describe_backend(subject.model.backend, subject.model.device)}")
     if len(search.haystack) < search.lengths[-1]:
         print(f"The haystack has {len(search.haystack):,} tokens, so it repeats in longer prompts.")
     cells = score_all(search, out)
-    with Tracker(None if request.attention else folder) as tracker:
+    with Tracker(None if name else folder) as tracker:
         pictures = publish(search, cells, out, tracker)
     print(describe(cells))
-    if not subject.was_taught_needles and not any(cell["accuracy"] for cell in cells):
+    if subject.config and not subject.was_taught_needles and not any(cell["accuracy"] for cell in cells):
         print("A small model trained on plain text scores 0 whatever its attention. experiment=needle teaches it.")
     print(f"Wrote {out / 'results.json'}, {', '.join(picture.name for picture in pictures)}")
 

@@ -11,12 +11,15 @@ from typing import Any
 if not __package__:  # run from a checkout that is not installed
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from skimlm.errors import UserError
 from skimlm.scripts.command import run_command
 from skimlm.scripts.train import PATHS, Launch
 from skimlm.training.config import RunConfig
 
 
 def prepare_command(settings: dict[str, Any]) -> None:
+    if settings["init_from"] or settings["resume"]:
+        raise UserError("prepare reads no model: name its tokenizer with data.tokenizer= instead")
     launch, data = Launch.take_from(settings), RunConfig.parse(settings).data
 
     from skimlm.data.mixture import Mixture

@@ -19,10 +19,17 @@ from skimlm.scripts.command import resolved, run_command
 from skimlm.settings import Settings, differences, flatten
 from skimlm.training.config import RunConfig
 
-PATHS = ("run_dir", "resume", "data.path", "data.validation", "data.tokenizer", "data.column")
+PATHS = ("run_dir", "resume", "init_from", "data.path", "data.validation", "data.tokenizer", "data.column")
 # Choosing a group sets these, even where the choice is the default.
-GROUP_KEYS = {"attention": "attention._target_", "model": "model.", "data": "data.source", "trainer": "trainer.devices"}
-GROUP_KEYS |= {"optimizer": "optimizer.name", "logger": "logger.name", "block_sizes": "attention."}
+GROUP_KEYS = {
+    "attention": ["attention._target_"],
+    "block_sizes": ["attention."],
+    "model": ["model."],
+    "data": ["data.source"],
+    "trainer": ["trainer.devices", "trainer.shard"],
+    "optimizer": ["optimizer.name"],
+    "logger": ["logger.name"],
+}
 
 
 class Launch(Settings):
@@ -40,7 +47,7 @@ class Launch(Settings):
 def typed_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings that the command line set, itself or through a group, under their dotted names."""
     typed = [override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task]
-    groups = tuple(GROUP_KEYS[key] for key in typed if key in GROUP_KEYS)
+    groups = tuple(prefix for key in typed for prefix in GROUP_KEYS.get(key, []))
     changed = differences(resolved(hydra.compose("train")), settings)
     return {k: v for k, v in flatten(settings).items() if k in typed or k in changed or k.startswith(groups)}
 
@@ -48,15 +55,28 @@ def typed_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def train_command(settings: dict[str, Any]) -> None:
     launch = Launch.take_from(settings)
     run_dir = Path(launch.run_dir).expanduser() if launch.run_dir else None
-    config = None if launch.resume else RunConfig.parse(settings)
+    if not (launch.resume or settings["init_from"]):
+        RunConfig.parse(settings)  # a mistake then shows before torch loads
 
+    from skimlm.trained import Trained
     from skimlm.training.plan import plan_resume, plan_run
+    from skimlm.training.start import inherit
 
-    plan = (
-        plan_run(config, run_dir)
-        if config
-        else plan_resume(Path(str(launch.resume)).expanduser(), typed_settings(settings), run_dir)
-    )
+    if launch.resume:
+        plan = plan_resume(Path(launch.resume).expanduser(), typed_settings(settings), run_dir)
+    elif settings["init_from"]:
+        source = Trained.open(str(settings["init_from"]), launch.trust_code)
+        if not any(x.startswith(("block_sizes=", "model=")) for x in HydraConfig.get().overrides.task):
+            sized = hydra.compose("train", [*HydraConfig.get().overrides.task, f"block_sizes={source.block_sizes}"])
+            attention = resolved(sized)["attention"]
+        else:
+            attention = settings["attention"]
+        plan = plan_run(
+            RunConfig.parse(inherit(settings | {"attention": attention}, typed_settings(settings), source)), run_dir
+        )
+        plan.source = source
+    else:
+        plan = plan_run(RunConfig.parse(settings), run_dir)
 
     from skimlm.training.run import train
 

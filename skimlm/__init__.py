@@ -21,14 +21,16 @@ def load(
     device: str | torch.device = "cpu",
     dtype: torch.dtype | None = None,
     backend: Backend = "auto",
+    convert: str | None = None,
     attention: dict[str, Any] | None = None,
     trust_code: bool = False,
 ) -> tuple[Decoder, Tokenizer]:
-    """The model, in eval mode, and the tokenizer of a run folder or a checkpoint file.
+    """The model, in eval mode, and the tokenizer of a run folder, a checkpoint file, an export or a hub name.
 
-    `attention` changes settings that need no new weights, as in `attention={"select_count": 8}`.
+    `convert="nsa"` gives it another attention. `attention={"select_count": 8}` changes that attention's settings.
     """
-    from skimlm.checkpoint import find_checkpoint
+    from skimlm.trained import Trained
 
-    model, tokenizer = find_checkpoint(Path(path).expanduser()).restore(backend, trust_code, attention)
-    return model.to(device=device, dtype=dtype).eval(), tokenizer
+    trained = Trained.open(str(path), trust_code)
+    model = trained.adapted(convert, attention or {}, backend)[0]
+    return model.to(device=device, dtype=dtype).eval(), trained.tokenizer

@@ -4,7 +4,6 @@ import pickle
 import re
 import sys
 import zipfile
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimlm.data.tokenizer import Tokenizer, from_files
 from skimlm.errors import UserError, first_line
-from skimlm.model.build import build_model
-from skimlm.model.config import ModelConfig
-from skimlm.model.decoder import Decoder
 from skimlm.paths import replacing
-from skimlm.settings import Backend, explaining_settings
 
 FORMAT_VERSION = 1
 
@@ -36,6 +30,7 @@ class Checkpoint:
     tokenizer: dict[str, bytes]
     data_fingerprint: str
     wandb_run_id: str
+    frozen: list[str]  # parameters that the run does not train
 
     def save(self, path: Path) -> None:
         try:
@@ -67,22 +62,6 @@ class Checkpoint:
         if version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, and this skimlm reads {FORMAT_VERSION}: upgrade it")
         return cls(**{field.name: content[field.name] for field in fields(cls)})
-
-    def restore(
-        self, backend: Backend = "auto", trust_code: bool = False, attention: Mapping[str, Any] | None = None
-    ) -> tuple[Decoder, Tokenizer]:
-        """`attention` changes some of the attention's settings, such as `select_count`."""
-        tokenizer, settings = from_files(self.tokenizer, trust_code), {**self.config["attention"], **(attention or {})}
-        with explaining_settings("model"):
-            shape = ModelConfig(**self.config["model"])
-        model = build_model(shape, settings, len(tokenizer), backend=backend, trust_code=trust_code)
-        if {k: x.shape for k, x in model.state_dict().items()} != {k: x.shape for k, x in self.state_dict.items()}:
-            cause = ", ".join(f"attention.{key}" for key in attention or {}) or "its own config"
-            raise UserError(
-                f"the checkpoint's weights do not fit {cause}: only settings that add no weights can change"
-            )
-        model.load_state_dict(self.state_dict)
-        return model, tokenizer
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

@@ -11,6 +11,7 @@ from skimlm.errors import UserError
 Accelerator = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "bf16", "fp32"]
 Backend = Literal["auto", "reference", "fused"]
+Switch = bool | Literal["auto"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -28,7 +29,7 @@ def explaining_settings(*section: str) -> Iterator[None]:
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join([*section, *(str(part) for part in first["loc"] if str(part).isidentifier())])
-        key = key.removesuffix(".str")  # pydantic names the member of a union that it tried
+        key = key.removesuffix(".str").removesuffix(".bool")  # pydantic names the member of a union that it tried
         match first["type"]:
             case "value_error":
                 message = str(first["ctx"]["error"])
@@ -55,4 +56,13 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
 
 
 def attention_name(settings: Mapping[str, Any]) -> str:
-    return str(settings.get("_target_")).rpartition(".")[2].lower()
+    kinds = [settings, *filter(None, settings.get("pattern") or [])]
+    return "+".join(dict.fromkeys(str(kind.get("_target_")).rpartition(".")[2].lower() for kind in kinds))
+
+
+def assign(settings: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key."""
+    *sections, name = key.split(".")
+    for section in sections:
+        settings = settings.setdefault(section, {})
+    settings[name] = value

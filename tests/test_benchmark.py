@@ -22,9 +22,10 @@ def rows(folder):
 def test_every_level_and_phase_is_timed(tmp_path):
     output = succeeds("benchmark", *SMALL, "lengths=[64,160]", f"out={tmp_path}")
     ours = [row for row in rows(tmp_path) if row["kernel"] == "skimlm"]
-    assert len(ours) == 4 * 2 * 14 and all(
+    assert len(ours) == 4 * 2 * 15 and all(
         row["ms"] > 0 and row["peak_bytes"] > 0 and row["against_dense"] for row in ours
     )
+    assert sum(row["kernel"] == "transformers" and "ms" in row for row in rows(tmp_path)) == 4
     assert "dense (sdpa flash)" in output and "nsa at 160, by kernel" in output and (tmp_path / "time.png").exists()
 
 

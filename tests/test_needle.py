@@ -45,7 +45,7 @@ def search(task="single", length=400, tokenizer=BYTES, attention="window", hayst
     config = compose(f"attention={attention}", *SMALL_SHAPE)
     model = build_model(config.model, config.attention, len(tokenizer), backend="reference").double().eval()
     grid = Grid(tasks=[task], lengths=[length], depths=[0], samples=samples)
-    return Search(Subject(model, tokenizer, config.plain(), 0, None), grid, haystack, **options)
+    return Search(Subject(model, tokenizer, config.attention, 512), grid, haystack, **options)
 
 
 def reader(tokenizer):

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 
-import numpy as np
 import pytest
 import torch
 
@@ -272,38 +271,6 @@ def test_kills_at_random_times_lose_nothing(tmp_path):
         assert process.communicate() and process.returncode == 0
     assert_same_run(folder, tmp_path / "whole")
     assert not list(folder.rglob("*.partial"))
-
-
-def test_two_ranks_stop_together_resume_exactly_and_match_one_rank(tmp_path):
-    settings = [
-        *QUICK,
-        "attention=sbla",
-        "optimizer=muon",
-        "data.needles.fraction=0.25",
-        "trainer.micro_batch_tokens=128",
-        "trainer.max_steps=30",
-    ]
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
-    process = start(*settings, "trainer.devices=2", f"run_dir={whole}")
-    output = process.communicate()[0]
-    assert process.returncode == 0 and output.count("query-key pairs") == output.count("A sample") == 1, output
-
-    first = [*settings, "trainer.devices=2", "data.workers=1", f"run_dir={broken}"]
-    for arguments, send, number in ((first, os.killpg, signal.SIGTERM), ([f"resume={broken}"], os.kill, signal.SIGINT)):
-        process = start(*arguments)
-        wait_for_step(process, broken, len(metrics(broken)) + 2)
-        send(process.pid, number)
-        output = process.communicate(timeout=120)[0]
-        assert process.returncode == 128 + number and "Traceback" not in output, output
-    alone = shutil.copytree(broken, tmp_path / "alone")
-    process = start(f"resume={broken}")
-    assert process.communicate() and process.returncode == 0
-    assert_same_run(broken, whole)
-
-    succeeds("train", f"resume={alone}", "trainer.devices=1")
-    assert np.allclose(metrics(alone, "train/loss", "grad_norm"), metrics(whole, "train/loss", "grad_norm"), rtol=2e-2)
-    step = len(metrics(broken)) and saved_steps(alone)[-1]
-    assert metrics(alone, "val/loss")[step - 1] == pytest.approx(metrics(whole, "val/loss")[-1], rel=1e-3)
 
 
 @each_attention

@@ -184,8 +184,10 @@ def test_bits_per_byte_counts_the_texts_own_bytes(tmp_path):
     class Uniform(torch.nn.Module):
         device = "cpu"
 
-        def forward(self, ids, boundaries):
-            return torch.zeros(*ids.shape, len(tokenizer))
+        head = torch.nn.Linear(1, len(tokenizer), bias=False)
+
+        def hidden_states(self, ids, boundaries):
+            return torch.zeros(*ids.shape, 1)
 
     sums = validation_sums(Uniform(), validation_batches(found.validation, 37, 3, None), 37, tokenizer.separator_id)
     tokens = sum(len(tokenizer.encode(text)) for text in found.validation_texts)

@@ -15,14 +15,18 @@ import torch
 import yaml
 
 import skimlm
+from skimlm.data.batches import Batch
 from skimlm.data.mixture import Mixture
 from skimlm.data.tokenizer import ByteTokenizer
+from skimlm.evaluation.benchmark.timing import peak_bytes
+from skimlm.evaluation.loss import token_losses, training_loss
 from skimlm.settings import flatten
 from skimlm.terminal import RowPrinter
 from skimlm.training.optimizer import learning_rate
 from tests.helpers import (
     QUICK,
     ROOT,
+    assert_close,
     assert_same_weights,
     compose,
     each_attention,
@@ -30,7 +34,10 @@ from tests.helpers import (
     needs_gpu,
     needs_triton,
     prose,
+    random_ids,
     refusal,
+    run,
+    small_model,
     succeeds,
     train,
     weights,
@@ -186,6 +193,64 @@ def test_a_dependent_setting_changes_the_result(tmp_path, base, change):
     assert metrics(tmp_path / "a", "train/loss") != metrics(tmp_path / "b", "train/loss")
 
 
+@each_attention
+def test_recomputing_and_a_chunked_loss_change_only_the_memory(attention, monkeypatch):
+    (model, _), ids = small_model(attention, "model.layers=4"), random_ids(2, 150)
+    batch = Batch(ids, ids.roll(1), torch.rand(2, 150, device=ids.device, dtype=torch.float64), None)
+    monkeypatch.setattr("skimlm.evaluation.loss.CHUNK_LOGITS", 50 * 8 * 7)
+
+    def gradients(loss):
+        return loss, *torch.autograd.grad(3 * loss, list(model.parameters()))
+
+    losses = torch.nn.functional.cross_entropy(model.train()(ids).mT, batch.targets, reduction="none")
+    want, peaks = gradients((losses * batch.weights).sum()), []
+    assert_close(token_losses(model, batch), losses, 1e-6)
+    for model.recompute in (False, True):
+        for a, b in zip(gradients(training_loss(model, batch)), want, strict=True):
+            assert_close(a, b, 1e-6)
+        peaks.append(peak_bytes(lambda: gradients(training_loss(model, batch)), ids.device))
+    assert peaks[1] < 0.7 * peaks[0]
+
+
+@needs_triton
+@pytest.mark.parametrize("attention", ["nsa", "sbla"])
+def test_a_compiled_run_has_no_break_or_recompile_and_the_same_loss(tmp_path, attention, monkeypatch):
+    monkeypatch.setattr("skimlm.training.summary.SAMPLE_TOKENS", 2)
+    corpus = write_corpus(tmp_path / "a.jsonl", [prose(5 + i % 30, i) for i in range(200)])
+    common = (
+        f"attention={attention}",
+        "data=files",
+        f"data.path={corpus}",
+        "data.mask_documents=true",
+        "data.batch_tokens=128",
+    )
+    common += (
+        "trainer.max_steps=3",
+        "data.validation_chars=100",
+        "model.kv_heads=1",
+        "trainer.accelerator=auto",
+        "trainer.precision=fp32",
+    )
+    torch.compiler.reset(), torch._dynamo.utils.counters.clear()
+    train(tmp_path / "compiled", *common, "backend=fused", "trainer.compile=true", "trainer.validate_every_n_steps=2")
+    assert (
+        not torch._dynamo.utils.counters["graph_break"] and torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
+    )
+    train(tmp_path / "plain", *common, "backend=reference")
+    assert np.allclose(
+        *(metrics(tmp_path / name, "train/loss", "grad_norm") for name in ("compiled", "plain")), rtol=1e-4
+    )
+
+
+def test_running_out_of_memory_names_the_settings_that_help(tmp_path, monkeypatch):
+    def greedy(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("skimlm.training.module.training_loss", greedy)
+    code, output = run("train", *QUICK, f"run_dir={tmp_path}")
+    assert code == 2 and "trainer.micro_batch_tokens" in output and "trainer.recompute=true" in output
+
+
 def test_loader_workers_change_nothing(finished, tmp_path):
     train(tmp_path, "data.workers=1")
     assert_same_weights(tmp_path, finished[0])
@@ -203,7 +268,14 @@ def test_schedules(schedule):
 
 def test_every_config_composes():
     for path in (ROOT / "conf").glob("*/*.yaml"):
-        extra = ["data.path=x"] if path.parent.name == "data" and path.stem != "stdlib" else []
+        if path.parent.name == "suite":
+            continue
+        needs = {
+            "files": ["data.path=x"],
+            "hub": ["data.path=x"],
+            "extend": ["init_from=x", "data.seq_len=8", "model.rope_scaling.kind=none"],
+        }
+        extra = needs.get(path.stem, [])
         assert flatten(compose(f"{path.parent.name}={path.stem}", *extra).plain())
 
 
@@ -250,7 +322,7 @@ def test_a_bad_setting_stops_with_one_line_and_writes_nothing(tmp_path, monkeypa
 
 def test_help_and_a_wrong_key_load_no_torch(tmp_path):
     for script, argument in itertools.product(
-        ["train", "needle", "generate", "prepare", "compare", "benchmark"], ["--help", "x=1"]
+        ["train", "needle", "generate", "prepare", "compare", "benchmark", "export", "harness"], ["--help", "x=1"]
     ):
         command = [sys.executable, "-X", "importtime", ROOT / f"scripts/{script}.py", argument]
         result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
@@ -304,7 +376,7 @@ def test_streaming_waits_for_whole_characters_and_defuses_escapes(capsys):
 def wandb_history(folder, key):
     command = [Path(sys.executable).with_name("wandb"), "leet", "history", "--keys", key]
     return "".join(
-        subprocess.check_output([*command, run], text=True) for run in sorted(folder.glob("wandb/offline-run-*"))
+        subprocess.check_output([*command, one], text=True) for one in sorted(folder.glob("wandb/offline-run-*"))
     )
 
 

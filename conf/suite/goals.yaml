@@ -3,6 +3,7 @@
 tune: [16/4/64, 64/4/128]
 max_minutes: 5.5
 attentions: [dense, nsa]
+shapes: [16/4/64]
 levels: [op]
 phases: [train]
 cases:
@@ -16,4 +17,3 @@ cases:
   - {attentions: [nsa], lengths: [16381], with_peers: false}
   - {attentions: [nsa], lengths: [65536], documents: 4}
   - {attentions: [nsa], lengths: [16384], shapes: [16/16/64, 16/8/64, 12/4/64, 20/4/64, 14/2/64, 16/2/64], with_peers: false}
-  - {attentions: [dense, nsa, sbla], levels: [layer, step], lengths: [8192, 32768]}

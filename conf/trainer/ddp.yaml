@@ -1,1 +1,2 @@
-devices: auto  # every GPU, or a number
+devices: auto  # every GPU of a node, or a number
+shard: false

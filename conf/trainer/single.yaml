@@ -1,1 +1,2 @@
 devices: 1
+shard: false

@@ -44,7 +44,7 @@ class Heads(nn.Module):
     def __init__(self, config: ModelConfig, heads: int, norm: bool = False) -> None:
         super().__init__()
         self.heads = heads
-        self.proj = nn.Linear(config.dim, heads * config.head_dim, bias=False)
+        self.proj = nn.Linear(config.dim, heads * config.head_dim, bias=config.qkv_bias)
         self.norm = RMSNorm(config.head_dim, config.norm_eps) if norm else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class Attention(nn.Module, ABC):
         self.config = config
         self.q = Heads(config, config.heads, config.qk_norm)
         self.kv = KeyValue(config)
-        self.out = nn.Linear(config.heads * config.head_dim, config.dim, bias=False)
+        self.out = nn.Linear(config.heads * config.head_dim, config.dim, bias=config.out_bias)
 
     @abstractmethod
     def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
@@ -95,3 +95,11 @@ class Attention(nn.Module, ABC):
     def finish_init(self, depth_scale: float) -> None:
         """Adjust the freshly drawn weights. The output should shrink by `depth_scale`."""
         self.out.weight.mul_(depth_scale)
+
+    def adopt(self, source: "Attention") -> None:
+        """Take over the weights of another kind of attention, so as to start near its output."""
+        for name in ("q", "kv", "out"):
+            self.get_submodule(name).load_state_dict(source.get_submodule(name).state_dict())
+
+    def imitate(self, x: Tensor, context: Context, target: Tensor) -> None:
+        """After `adopt`, fit whatever cannot be copied to the source's output on some text."""

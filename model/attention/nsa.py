@@ -13,6 +13,7 @@ from skimlm.model.ops import Band, Blocks, nsa_attention, select_blocks
 
 Branch = Literal["compressed", "selected", "window"]
 BRANCHES = get_args(Branch)
+ADOPTED_GATE_LOGIT = 4.0  # nearly shut or open, but still with a gradient
 
 
 class Compressor(nn.Module):
@@ -65,7 +66,7 @@ class NSA(Attention):
 
         def compress_keys(blocks: Tensor, begins: Tensor) -> Tensor:
             # Rotating inside the block first makes a summary independent of where its block lies.
-            inside = context.rope.at(torch.arange(blocks.shape[2], device=x.device), x.dtype)
+            inside = context.rope.at(torch.arange(blocks.shape[2], device=x.device), x.dtype, scaled=False)
             return context.rope.at(begins, x.dtype)(self.compress_k(inside(blocks)))
 
         layout, band, q = context.layout, self.blocks.compressed, context.rotate(self.q(x))
@@ -108,3 +109,11 @@ class NSA(Attention):
         for compressor in (self.compress_k, self.compress_v):
             if compressor.down is not None:
                 nn.init.zeros_(compressor.down.weight)
+
+    def adopt(self, source: Attention) -> None:
+        """The selected branch alone is nearly dense attention. Equal gates would wreck the model."""
+        super().adopt(source)
+        for kv in filter(None, (self.kv_cmp, self.kv_win)):
+            kv.load_state_dict(source.kv.state_dict())
+        nn.init.zeros_(self.gates.weight)
+        self.gates.bias.view(-1, 3).copy_(torch.tensor([-1, 1, -1]) * ADOPTED_GATE_LOGIT)

@@ -99,3 +99,15 @@ class SBLA(Attention):
     def finish_init(self, depth_scale: float) -> None:
         # The norm would undo a smaller output projection, and blow up its gradient.
         nn.init.constant_(self.norm.weight, INITIAL_GAIN * depth_scale)
+
+    def adopt(self, source: Attention) -> None:
+        super().adopt(source)
+        nn.init.zeros_(self.latent_out.weight)
+
+    def imitate(self, x: Tensor, context: Context, target: Tensor) -> None:
+        """The norm discards each token's scale, so the best start is a line through each channel, by least squares."""
+        self.norm.reset_parameters()
+        normed, target = self(x, context, Buffers())[0, 1:], target[0, 1:]  # a first token's output is unlike any other
+        centred = normed - normed.mean(0)
+        self.norm.weight.copy_((centred * target).sum(0) / centred.square().sum(0).clamp(min=1e-6))
+        self.norm.bias.copy_((target - self.norm.weight * normed).mean(0))

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from skimlm.errors import UserError
-from skimlm.settings import Backend
+from skimlm.settings import Backend, Switch
 
 _HAS_TRITON = find_spec("triton") is not None
 
@@ -43,3 +43,8 @@ def describe_backend(backend: Backend, device: torch.device) -> str:
         return "fused (Triton)"
     reason = why_not_fused(device) if backend == "auto" else None
     return "reference (PyTorch)" + (f": {reason}" if reason else "")
+
+
+def wants_compiling(setting: Switch, backend: Backend, device: torch.device) -> bool:
+    """The PyTorch path's shapes depend on its data, so only the fused path compiles to one graph."""
+    return resolve_backend(backend, device) == "fused" and device.type == "cuda" if setting == "auto" else bool(setting)

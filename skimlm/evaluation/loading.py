@@ -7,6 +7,7 @@ from skimlm.settings import Accelerator, Backend, Precision, Settings
 
 class Loading(Settings):
     checkpoint: str
+    convert: str | None = None
     attention: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     device: Accelerator = "auto"
     precision: Precision = "auto"

@@ -1,7 +1,9 @@
 """The loss of a batch, and of held-out text."""
 
+import functools
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +12,69 @@ from torch import Tensor
 from skimlm.data.batches import Batch
 from skimlm.model.decoder import Decoder
 
+CHUNK_LOGITS = 1 << 27  # the most that exist at once
 
+
+def _chunk_rows(head: Tensor) -> int:
+    # On a CPU, smaller chunks stay in the cache.
+    return max(CHUNK_LOGITS // len(head) // (1 if head.is_cuda else 8), 1)
+
+
+@torch.no_grad()
 def token_losses(model: Decoder, batch: Batch) -> Tensor:
     """Nats for each target, `[B, T]`."""
-    logits = model(batch.ids, boundaries=batch.boundaries)
-    return F.cross_entropy(logits.flatten(0, 1).float(), batch.targets.flatten(), reduction="none").view_as(batch.ids)
+    hidden, rows = model.hidden_states(batch.ids, boundaries=batch.boundaries), _chunk_rows(model.head.weight)
+    chunks = zip(hidden.flatten(0, 1).split(rows), batch.targets.flatten().split(rows), strict=True)
+    return torch.cat([F.cross_entropy(model.head(x).float(), y, reduction="none") for x, y in chunks]).view_as(
+        batch.ids
+    )
+
+
+def training_loss(model: Decoder, batch: Batch, compiled: bool = False) -> Tensor:
+    """The weighted sum of `token_losses`."""
+    hidden = model.hidden_states(batch.ids, boundaries=batch.boundaries).flatten(0, 1)
+    step = _compiled_chunk() if compiled else _chunk
+    return _HeadLoss.apply(hidden, model.head.weight, batch.targets.flatten(), batch.weights.flatten(), step)
+
+
+def _chunk(x: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    log_p = (x @ head.T).float().log_softmax(-1)
+    is_target = torch.arange(len(head), device=x.device) == targets[:, None]
+    dlogits = (((log_p * math.log2(math.e)).exp2() - is_target.float()) * weights[:, None]).to(x.dtype)
+    return -(log_p.gather(1, targets[:, None])[:, 0] * weights).sum(), dlogits @ head, dlogits.T @ x
+
+
+@functools.cache
+def _compiled_chunk() -> Any:
+    return torch.compile(_chunk, dynamic=False)
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits exist, so none are kept and none are computed twice.
+
+    `F.linear_cross_entropy` does much the same, but torch 2.11 lacks it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, step: Any) -> Tensor:
+        device, rows = hidden.device.type, _chunk_rows(head)
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+        loss, dhidden, dhead, cast = (
+            weights.new_zeros(()),
+            torch.empty_like(hidden),
+            torch.zeros_like(head),
+            head.detach().to(dtype),
+        )
+        for x, y, w, dx in zip(*(t.split(rows) for t in (hidden.detach(), targets, weights, dhidden)), strict=True):
+            part, dx[:], dhead_part = step(x.to(dtype), cast, y, w)
+            loss, dhead = loss + part, dhead.add_(dhead_part)
+        ctx.save_for_backward(dhidden, dhead)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+        dhidden, dhead = ctx.saved_tensors
+        return dhidden * dloss, dhead * dloss, None, None, None
 
 
 @torch.no_grad()

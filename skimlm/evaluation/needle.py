@@ -97,7 +97,7 @@ class Search:
         """Everything besides the weights and the cell's place that decides its score."""
         return {
             "step": self.subject.step,
-            "attention": self.subject.config["attention"],
+            "attention": self.subject.attention,
             "wording": self.writer.wording,
             "seed": self.seed,
             "samples": self.grid.samples,

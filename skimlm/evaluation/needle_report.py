@@ -34,7 +34,7 @@ def _write_results(path: Path, search: Search, cells: list[Row]) -> None:
     write_text(path, json.dumps({**search.setup, "cells": cells}, indent=1))
 
 
-def publish(search: Search, cells: list[Row], out: Path, tracker: Tracker) -> list[Path]:
+def publish(search: Search, cells: list[Row], out: Path, tracker: Tracker, look_inside: bool = True) -> list[Path]:
     """Returns the pictures."""
     subject, pictures = search.subject, {}
     _write_results(out / "results.json", search, cells)
@@ -42,7 +42,7 @@ def publish(search: Search, cells: list[Row], out: Path, tracker: Tracker) -> li
     for task in dict.fromkeys(cell["task"] for cell in cells):
         pictures[f"needle/{task}"] = path = out / f"{task}.png"
         draw_task(path, [cell for cell in cells if cell["task"] == task], f"{task}: {subject.title}")
-    if cells[0]["selected_by_layer"]:
+    if look_inside and cells[0]["selected_by_layer"]:
         # The worst cell within the training length is the one that needs explaining.
         cell = min(cells, key=lambda c: (c["past_training_length"], c["accuracy"], -c["length"], abs(c["depth"] - 0.4)))
         episode, _ = next(search.problems(cell["task"], cell["length"], cell["depth"]))

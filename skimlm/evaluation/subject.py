@@ -2,56 +2,62 @@
 
 import hashlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from skimlm.checkpoint import find_checkpoint, run_of
 from skimlm.data.config import Wording
-from skimlm.data.tokenizer import Tokenizer
+from skimlm.data.tokenizer import ByteTokenizer, Tokenizer
+from skimlm.evaluation.grid import Grid
 from skimlm.evaluation.loading import Loading
 from skimlm.hardware import pick_device, pick_dtype
 from skimlm.model.decoder import Decoder
 from skimlm.model.ops.backend import resolve_backend
 from skimlm.run_folder import RunFolder
+from skimlm.settings import attention_name
+from skimlm.trained import Trained
+
+PRETRAINED_GRID = {"tasks": ["single"], "lengths": [512, 2048], "depths": [0, 0.25, 0.5, 0.75, 1], "samples": 8}
 
 
 @dataclass(frozen=True)
 class Subject:
     model: Decoder
     tokenizer: Tokenizer
-    config: dict[str, Any]
-    step: int
-    folder: RunFolder | None
+    attention: dict[str, Any]
+    training_length: int
+    config: dict[str, Any] | None = None  # of its run, if it has one
+    step: int = 0
+    folder: RunFolder | None = None
 
     @classmethod
     def load(cls, request: Loading) -> "Subject":
-        path, device = Path(request.checkpoint).expanduser(), pick_device(request.device)
+        device = pick_device(request.device)
         resolve_backend(request.backend, device)
-        checkpoint, home = find_checkpoint(path), run_of(path)
-        model, tokenizer = checkpoint.restore(request.backend, request.trust_code, request.attention)
+        trained = Trained.open(request.checkpoint, request.trust_code)
+        model, attention = trained.adapted(request.convert, request.attention, request.backend)
         model.to(device, pick_dtype(request.precision, device)).eval()
-        config = checkpoint.config | {"attention": checkpoint.config["attention"] | request.attention}
-        return cls(model, tokenizer, config, checkpoint.global_step, RunFolder(home) if home else None)
+        return cls(
+            model, trained.tokenizer, attention, trained.length, trained.run_config, trained.step, trained.folder
+        )
 
     @property
-    def training_length(self) -> int:
-        return self.config["data"]["seq_len"]
+    def grid(self) -> dict[str, Any]:
+        """The needle grid that suits it, unless the user has another."""
+        return {key: self.config["needle"][key] for key in Grid.model_fields} if self.config else PRETRAINED_GRID
 
     @property
     def was_taught_needles(self) -> bool:
-        return self.config["data"]["needles"]["fraction"] > 0
+        return bool(self.config and self.config["data"]["needles"]["fraction"])
 
     @property
     def wording(self) -> Wording:
         """A model of bytes is too small to follow a sentence, whether it was taught or not."""
-        return "compact" if self.was_taught_needles or not self.tokenizer.files else "natural"
+        return "compact" if self.was_taught_needles or len(self.tokenizer) == ByteTokenizer.vocab_size else "natural"
 
     @property
     def title(self) -> str:
-        kinds = dict.fromkeys(type(attention).__name__.lower() for attention in self.model.attentions())
-        return f"{' and '.join(kinds)} at step {self.step:,}"
+        return attention_name(self.attention) + (f" at step {self.step:,}" if self.step else "")
 
     def weights_digest(self) -> str:
         digest = hashlib.sha256()

@@ -17,15 +17,22 @@ from skimlm.hardware import autocast
 from skimlm.paths import write_text
 from skimlm.run_folder import Row
 from skimlm.tracking import Tracker
+from skimlm.training import sharding
 from skimlm.training.module import LanguageModel
 
 
 @contextmanager
 def evaluating(module: LanguageModel) -> Iterator[None]:
     module.model.eval()
-    with torch.no_grad(), autocast(module.placement.device, module.placement.dtype):
+    # Evaluation has shapes of its own, and is too short to repay compiling them.
+    with (
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+        autocast(module.placement.device, module.placement.dtype),
+    ):
         yield
     module.model.train()
+    sharding.release(module.model)
 
 
 def validate(module: LanguageModel) -> Row:
@@ -37,7 +44,7 @@ def validate(module: LanguageModel) -> Row:
         return validation_batches(module.mixture.validation, data.seq_len, placement.micro_batch, ends)
 
     with evaluating(module):
-        mine = islice(batches(), module.global_rank, None, placement.devices)
+        mine = _share(batches(), module.global_rank, placement.devices)
         sums = validation_sums(module.model, mine, data.seq_len, separator)
         gates = mean_gates(module.model, next(batches()))
     sums = module.trainer.strategy.reduce(sums, reduce_op="sum")
@@ -47,9 +54,18 @@ def validate(module: LanguageModel) -> Row:
     return validation_metrics(sums, module.mixture.validation_texts) | gates
 
 
+def _share(batches: Iterator[Batch], rank: int, ranks: int) -> Iterator[Batch]:
+    """Sharded weights need every rank in every pass, so one that has no batch left repeats one with no weight."""
+    while turn := list(islice(batches, ranks)):
+        yield turn[rank] if rank < len(turn) else turn[0]._replace(weights=torch.zeros_like(turn[0].weights))
+
+
 def needle_search(module: LanguageModel) -> Search:
     """Raises if the run's grid cannot be evaluated."""
-    subject = Subject(module.model, module.tokenizer, module.config.plain(), module.step, module.plan.folder)
+    config, folder = module.config, module.plan.folder
+    subject = Subject(
+        module.model, module.tokenizer, config.attention, config.data.seq_len, config.plain(), module.step, folder
+    )
     return Search(subject, module.config.needle, module.mixture.validation_excerpt)
 
 
@@ -57,7 +73,9 @@ def find_needles(module: LanguageModel, tracker: Tracker) -> Row:
     search = needle_search(module)
     with evaluating(module):
         cells = [search.score(*place) for place in search.places()]
-        publish(search, cells, module.plan.folder.path / "needle" / f"step_{module.step:06d}", tracker)
+        if module.global_rank == 0:
+            out = module.plan.folder.path / "needle" / f"step_{module.step:06d}"
+            publish(search, cells, out, tracker, look_inside=not module.placement.sharded)
     return {
         f"needle/{task}/{measure}": fmean(cell[measure] for cell in cells if cell["task"] == task)
         for task in search.grid.tasks

@@ -16,6 +16,7 @@ from skimlm.settings import (
     Precision,
     Seed,
     Settings,
+    Switch,
     attention_name,
     explaining_settings,
 )
@@ -26,6 +27,7 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 class OptimizerConfig(Settings):
     name: Literal["adamw", "muon"]
     lr: PositiveFloat
+    only_new: bool
     betas: tuple[Decay, Decay]
     momentum: Decay
     weight_decay: NonNegativeFloat
@@ -50,6 +52,10 @@ class TrainerConfig(Settings):
     accelerator: Accelerator
     precision: Precision
     devices: PositiveInt | Literal["auto"]
+    nodes: PositiveInt
+    shard: bool
+    recompute: bool
+    compile: Switch
 
 
 class CheckpointConfig(Settings):
@@ -70,6 +76,7 @@ class LoggerConfig(Settings):
 
 class RunConfig(Settings):
     seed: Seed
+    init_from: str | None
     backend: Backend
     attention: dict[str, Any]
     model: ModelConfig
@@ -84,6 +91,8 @@ class RunConfig(Settings):
     def parse(cls, settings: Mapping[str, Any]) -> Self:
         with explaining_settings():
             config = cls(**settings)
+        if config.optimizer.only_new and not config.init_from:
+            raise UserError("optimizer.only_new=true needs init_from=, or every parameter is new")
         if config.data.max_tokens is None and any(source.source == "hub" for source in config.data.sources()):
             # Written into the run's config, so that a resume with more steps still reads the same data.
             budget = config.run_tokens + (config.data.seq_len + 1) * len(config.data.sources())

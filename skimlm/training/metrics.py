@@ -29,7 +29,7 @@ class Metrics:
         self._step_flops = training_flops_per_token(module.model, config.data.seq_len) * config.step_tokens
         peak = get_available_flops(module.device, placement.dtype) if module.device.type == "cuda" else None
         self._peak_flops = peak and peak * placement.devices
-        earlier = module.plan.folder.read_metrics()
+        earlier = module.plan.folder.read_metrics() if self.writes else []
         self._seconds: float = earlier[-1]["seconds"] if earlier else 0.0
         self._bar = progress_bar(
             "training",

@@ -6,7 +6,6 @@ a resume does not depend on Lightning's counters, which go stale when the device
 
 import signal
 import zlib
-from dataclasses import dataclass
 from typing import Any
 
 import lightning as L
@@ -17,41 +16,13 @@ from torch.utils.data import DataLoader
 from skimlm.data.batches import Batch, TrainingBatches
 from skimlm.data.mixture import Mixture
 from skimlm.data.tokenizer import Tokenizer
-from skimlm.errors import UserError
-from skimlm.evaluation.loss import token_losses
-from skimlm.hardware import pick_device, pick_dtype
+from skimlm.evaluation.loss import training_loss
 from skimlm.model.decoder import Decoder
-from skimlm.training.config import RunConfig
+from skimlm.training import sharding
 from skimlm.training.optimizer import Optimizer, learning_rate
+from skimlm.training.placement import Placement
 from skimlm.training.plan import Plan
 from skimlm.training.stopping import STOP_SIGNALS
-
-
-@dataclass(frozen=True)
-class Placement:
-    """How a step's batch is spread over devices and passes."""
-
-    device: torch.device
-    dtype: torch.dtype
-    devices: int
-    micro_batch: int
-    accumulation: int
-
-    @classmethod
-    def of(cls, config: RunConfig) -> "Placement":
-        trainer, data, device = config.trainer, config.data, pick_device(config.trainer.accelerator)
-        available = torch.cuda.device_count() if device.type == "cuda" else None
-        devices = (available or 1) if trainer.devices == "auto" else trainer.devices
-        if available and devices > available:
-            raise UserError(f"trainer.devices={devices}, but torch sees {available} GPUs: lower it")
-        if data.batch_size % devices:
-            raise UserError(
-                f"a batch of {data.batch_size} sequences cannot be shared among trainer.devices={devices}: "
-                f"make data.batch_tokens a multiple of {devices * data.seq_len}"
-            )
-        each, most = data.batch_size // devices, max(trainer.micro_batch_tokens // data.seq_len, 1)
-        micro_batch = max(size for size in range(1, min(each, most) + 1) if each % size == 0)
-        return cls(device, pick_dtype(trainer.precision, device), devices, micro_batch, each // micro_batch)
 
 
 class LanguageModel(L.LightningModule):
@@ -90,9 +61,16 @@ class LanguageModel(L.LightningModule):
         # Dropout then repeats after a resume, with no generator state to save.
         place = self.config.seed, self.step, batch_index % self.placement.accumulation, self.global_rank
         torch.manual_seed(zlib.crc32(str(place).encode()))
-        loss = (token_losses(self.model, batch) * batch.weights).sum()
+        loss = training_loss(self.model, batch, self.placement.compile)
         self._losses.append(loss.detach())
         return loss * (self.placement.accumulation * self.placement.devices)  # Lightning and DDP each take a mean
+
+    def configure_model(self) -> None:
+        self.model.train().recompute = self.config.trainer.recompute
+        if self.placement.compile:
+            self.model.compile_layers()
+        if self.placement.sharded:
+            sharding.shard(self.model, self.device_mesh)
 
     def configure_optimizers(self) -> Optimizer:
         self.optimizer = Optimizer(self.model, self.config.optimizer)

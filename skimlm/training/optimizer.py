@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from skimlm.model.decoder import Decoder
+from skimlm.training import sharding
 from skimlm.training.config import OptimizerConfig
 
 
@@ -28,10 +29,11 @@ class Optimizer(torch.optim.Optimizer):
     """AdamW, and perhaps Muon for the layers' matrices, as the one optimizer that Lightning wants."""
 
     def __init__(self, model: Decoder, config: OptimizerConfig) -> None:
-        self.config, self.named = config, dict(model.named_parameters())
+        self.config, self.named = config, {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.finite = torch.tensor(True)
-        matrices = [module.weight for module in model.layers.modules() if isinstance(module, nn.Linear)]
-        tables = list(dict.fromkeys([model.embedding.weight, model.head.weight]))
+        linears = [module for module in model.layers.modules() if isinstance(module, nn.Linear)]
+        matrices = [linear.weight for linear in linears if linear.weight.requires_grad]
+        tables = [p for p in dict.fromkeys([model.embedding.weight, model.head.weight]) if p.requires_grad]
         decayed = set(matrices + tables)
         groups: list[dict[str, Any]] = [
             {"params": tables if config.name == "muon" else tables + matrices},
@@ -53,6 +55,7 @@ class Optimizer(torch.optim.Optimizer):
         norm = nn.utils.get_total_norm([p.grad for p in self.named.values() if p.grad is not None])
         if self.config.clip_norm is not None:
             nn.utils.clip_grads_with_norm_(self.named.values(), self.config.clip_norm, norm)
+        norm = sharding.whole(norm)
         self.finite = (norm + loss).isfinite()
         return norm
 
@@ -71,4 +74,6 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_named_state(self, state: dict[str, dict[str, Tensor]]) -> None:
         for name, tensors in state.items():
-            self.state[self.named[name]] = {key: x.to(self.named[name].device, copy=True) for key, x in tensors.items()}
+            self.state[self.named[name]] = {
+                key: sharding.placed_like(x, self.named[name]) for key, x in tensors.items()
+            }

@@ -13,7 +13,8 @@ from skimlm.checkpoint import Checkpoint, checkpoint_path, find_checkpoint, newe
 from skimlm.errors import UserError
 from skimlm.paths import lock, unused
 from skimlm.run_folder import RunFolder
-from skimlm.settings import differences
+from skimlm.settings import assign, differences, flatten
+from skimlm.trained import Trained
 from skimlm.training.config import RunConfig
 
 # The weights, the optimizer's state or the order of the data would no longer fit.
@@ -25,6 +26,8 @@ FIXED_ON_RESUME = (
     "data.seq_len",
     "data.batch_tokens",
     "optimizer.name",
+    "optimizer.only_new",
+    "init_from",
 )
 RUN_FILES = ("checkpoints", "metrics.jsonl", "run.json", "validation.txt", "loss.png", "needle")
 CHOSEN_FOLDER = "SKIMLM_RUN_DIR"  # tells the other ranks, which Lightning starts with the same arguments
@@ -37,6 +40,7 @@ class Plan:
     checkpoint: Checkpoint | None = None
     parent: RunFolder | None = None  # the run that a new folder branches from
     held: BinaryIO | None = None
+    source: Trained | None = None  # of `init_from`
 
     @property
     def first_step(self) -> int:
@@ -95,14 +99,13 @@ def plan_resume(source: Path, overrides: Mapping[str, Any], run_dir: Path | None
 
 def _apply(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> RunConfig:
     settings = RunConfig.parse(checkpoint.config).plain()
+    saved = flatten(settings)
     for key, value in overrides.items():
-        section, _, name = key.partition(".")
-        place, name = (settings.setdefault(section, {}), name) if name else (settings, section)
-        if key.startswith(FIXED_ON_RESUME) and place.get(name) != value:
+        if key.startswith(FIXED_ON_RESUME) and saved.get(key) != value:
             raise UserError(
-                f"{key} cannot change on resume, from {place.get(name)} to {value}: drop it, or start a new run"
+                f"{key} cannot change on resume, from {saved.get(key)} to {value}: drop it, or use init_from="
             )
-        place[name] = value
+        assign(settings, key, value)
     config = RunConfig.parse(settings)
     if config.trainer.max_steps < checkpoint.global_step:
         raise UserError(

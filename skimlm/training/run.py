@@ -9,14 +9,11 @@ from contextlib import closing
 
 import lightning as L
 import torch
-from lightning.fabric.plugins.environments import LightningEnvironment
 
 from skimlm.checkpoint import checkpoint_path
 from skimlm.data.mixture import Mixture
-from skimlm.data.tokenizer import load_tokenizer
 from skimlm.errors import UserError
 from skimlm.hardware import provenance
-from skimlm.model.build import build_model
 from skimlm.model.ops.backend import resolve_backend
 from skimlm.model.work import parameter_count, training_flops_per_token
 from skimlm.paths import write_text
@@ -24,10 +21,17 @@ from skimlm.settings import differences
 from skimlm.terminal import command_line
 from skimlm.tracking import Tracker
 from skimlm.training import checks, summary
-from skimlm.training.module import LanguageModel, Placement
+from skimlm.training.module import LanguageModel
+from skimlm.training.placement import Placement, cluster
 from skimlm.training.plan import Plan, is_first_process
+from skimlm.training.start import initial_model
 from skimlm.training.stopping import StopRequest
 from skimlm.training.supervisor import Supervisor
+
+OUT_OF_MEMORY = (
+    "out of memory: lower trainer.micro_batch_tokens, set trainer.recompute=true, shard with trainer=fsdp, "
+    "or lower data.seq_len"
+)
 
 
 def train(plan: Plan, trust_code: bool = False) -> None:
@@ -38,36 +42,34 @@ def train(plan: Plan, trust_code: bool = False) -> None:
             more = command_line("train", resume=plan.folder.path, **{"trainer.max_steps": 2 * plan.first_step})
             print(f"This run has finished its {plan.first_step:,} steps, so nothing was changed. To go on: {more}")
             return
-        module = _assemble(plan, trust_code)
+        module, note = _assemble(plan, trust_code)
         if first:
             plan.claim()
             _describe_run(module)
-            print(summary.opening(module), flush=True)
+            print(summary.opening(module), *note, sep="\n", flush=True)
         with Tracker(plan.folder if first else None) as tracker:
             with (
                 StopRequest(config.trainer.max_minutes, started) as stop,
                 closing(Supervisor(module, tracker, stop)) as supervisor,
             ):
-                _fit(module, supervisor)
+                try:
+                    _fit(module, supervisor)
+                except torch.OutOfMemoryError as error:
+                    raise UserError(OUT_OF_MEMORY) from error
             if first and stop.exit_code:
                 print(f"Stopped by {stop.reason}, and saved at step {module.step:,}. To go on:")
                 print(f"  {command_line('train', resume=plan.folder.path)}")
             elif first:
-                print(summary.closing(module, tracker))
+                print(summary.closing(module, tracker, trust_code))
         if stop.exit_code and first:  # if another rank failed, Lightning would kill this one while it saves
             raise SystemExit(stop.exit_code)
 
 
-def _assemble(plan: Plan, trust_code: bool) -> LanguageModel:
+def _assemble(plan: Plan, trust_code: bool) -> tuple[LanguageModel, list[str]]:
     """Everything that can refuse a setting, with the slow work of tokenising last."""
     config, checkpoint, placement = plan.config, plan.checkpoint, Placement.of(plan.config)
     resolve_backend(config.backend, placement.device)
-    if checkpoint:
-        model, tokenizer = checkpoint.restore(config.backend, trust_code)
-    else:
-        tokenizer = load_tokenizer(config.data.tokenizer, trust_code)
-        options = dict(backend=config.backend, seed=config.seed, trust_code=trust_code)
-        model = build_model(config.model, config.attention, len(tokenizer), **options)  # type: ignore[arg-type]
+    model, tokenizer, note = initial_model(plan, trust_code)
     model.check_length(config.data.seq_len)
     mixture = Mixture(config.data, tokenizer)
     if checkpoint and checkpoint.data_fingerprint != mixture.fingerprint:
@@ -77,7 +79,7 @@ def _assemble(plan: Plan, trust_code: bool) -> LanguageModel:
     module = LanguageModel(plan, model, tokenizer, mixture, placement)
     if config.needle.every_n_steps:
         checks.needle_search(module)
-    return module
+    return module, note
 
 
 def _describe_run(module: LanguageModel) -> None:
@@ -105,13 +107,14 @@ def _fit(module: LanguageModel, supervisor: Supervisor) -> None:
         warnings.filterwarnings("ignore", ".*(does not have many workers|GPU available but not used|LeafSpec)")
         L.Trainer(
             accelerator=placement.device.type,
-            devices=placement.devices,
-            strategy="ddp" if placement.devices > 1 else "auto",
+            devices=placement.devices // placement.nodes,
+            num_nodes=placement.nodes,
+            strategy=placement.strategy(),
             precision="bf16-mixed" if placement.dtype == torch.bfloat16 else "32-true",
             accumulate_grad_batches=placement.accumulation,
             max_epochs=1,
             use_distributed_sampler=False,
-            plugins=[LightningEnvironment()],  # under SLURM, Lightning's own choice would requeue and save by itself
+            plugins=[cluster()],
             callbacks=[supervisor],
             default_root_dir=module.plan.folder.path,
             logger=False,

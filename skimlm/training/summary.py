@@ -1,6 +1,7 @@
 """What a run says when it opens and when it ends."""
 
-from skimlm.hardware import autocast, device_name
+import skimlm
+from skimlm.hardware import device_name
 from skimlm.model.generation import Sampling, generate
 from skimlm.model.ops.backend import describe_backend
 from skimlm.model.work import parameter_count, work_against_dense
@@ -16,7 +17,11 @@ PROMPT_TOKENS, SAMPLE_TOKENS = 48, 160
 
 def opening(module: LanguageModel) -> str:
     config, model, placement, plan = module.config, module.model, module.placement, module.plan
-    settings = " ".join(f"{key}={value}" for key, value in config.attention.items() if key != "_target_")
+    settings = (
+        " ".join(f"{key}={value}" for key, value in config.attention.items() if key not in ("_target_", "pattern"))
+        .replace("'", "")
+        .replace(", ", ",")
+    )
     ratio = work_against_dense(model, config.data.seq_len)
     hint = "; it saves work only on longer inputs" if ratio > 1 else ""
     passes = f", in {placement.accumulation} passes" if placement.accumulation > 1 else ""
@@ -26,7 +31,7 @@ def opening(module: LanguageModel) -> str:
         ("model", f"{parameter_count(model):,} parameters, {config.model.layers} layers of width {config.model.dim}"),
         ("attention", f"{config.attention_name} {settings}"),
         ("work", f"{ratio:.2f} of dense attention's query-key pairs at {config.data.seq_len:,} tokens{hint}"),
-        ("back end", describe_backend(config.backend, placement.device)),
+        ("back end", describe_backend(config.backend, placement.device) + (", compiled" if placement.compile else "")),
         ("device", f"{devices}{device_name(placement.device)}, {str(placement.dtype).removeprefix('torch.')}"),
         *(("data", line) for line in module.mixture.describe(config.run_tokens)),
         (
@@ -41,8 +46,8 @@ def opening(module: LanguageModel) -> str:
     return table(rows, text_columns=2)
 
 
-def closing(module: LanguageModel, tracker: Tracker) -> str:
-    folder, (prompt, sample) = module.plan.folder, _sample(module)
+def closing(module: LanguageModel, tracker: Tracker, trust_code: bool) -> str:
+    folder, (prompt, sample) = module.plan.folder, _sample(module, trust_code)
     plot_loss(folder, module.config.attention_name)
     tracker.log_table("samples", [{"prompt": prompt, "sample": sample}], module.step)
     commands = [
@@ -58,13 +63,19 @@ def closing(module: LanguageModel, tracker: Tracker) -> str:
     ])  # fmt: skip
 
 
-def _sample(module: LanguageModel) -> tuple[str, str]:
-    model, tokenizer, placement = module.model.to(module.placement.device).eval(), module.tokenizer, module.placement
-    seq_len = module.config.data.seq_len
-    prompt = module.mixture.validation[: min(PROMPT_TOKENS, max(seq_len // 2, 1))].tolist()
-    with autocast(placement.device, placement.dtype):
-        sampling = Sampling(temperature=0.8, top_k=40, seed=module.config.seed)
-        (new,) = generate(model, [prompt], min(SAMPLE_TOKENS, seq_len - len(prompt) + 1), sampling)
+def _sample(module: LanguageModel, trust_code: bool) -> tuple[str, str]:
+    """From the checkpoint, because the model that trained may be sharded or compiled."""
+    config, placement = module.config, module.placement
+    model, tokenizer = skimlm.load(
+        module.plan.folder.path,
+        device=placement.device,
+        dtype=placement.dtype,
+        backend=config.backend,
+        trust_code=trust_code,
+    )
+    prompt = module.mixture.validation[: min(PROMPT_TOKENS, max(config.data.seq_len // 2, 1))].tolist()
+    sampling = Sampling(temperature=0.8, top_k=40, seed=config.seed)
+    (new,) = generate(model, [prompt], min(SAMPLE_TOKENS, config.data.seq_len - len(prompt) + 1), sampling)
     text = tokenizer.decode(prompt)
     return text, tokenizer.decode(prompt + new)[len(text) :]
 

@@ -5,11 +5,11 @@ import os
 from typing import Any
 
 import lightning as L
-import torch
+from torch import Tensor
 
 from skimlm.checkpoint import Checkpoint, checkpoint_path, saved_steps
 from skimlm.tracking import Tracker
-from skimlm.training import checks
+from skimlm.training import checks, sharding
 from skimlm.training.metrics import Metrics
 from skimlm.training.module import LanguageModel
 from skimlm.training.stopping import StopRequest
@@ -42,35 +42,40 @@ class Supervisor(L.Callback):
         rows = metrics.collect()
         if validating:
             rows[-1] |= checks.validate(module)
-        if searching and trainer.is_global_zero:
+        if searching:
             rows[-1] |= checks.find_needles(module, self.tracker)
         metrics.write(rows)
         healthy = not metrics.nonfinite_steps and math.isfinite(rows[-1].get("val/loss", 0))
         if last and not math.isfinite(rows[-1]["val/loss"]):
             raise metrics.diverged()
         if last or stopping or (saving and healthy):
-            if not torch.stack([p.isfinite().all() for p in module.parameters()]).all():
+            weights = sharding.gathered(module.model.state_dict(keep_vars=True), trainer.is_global_zero)
+            optimizer = {
+                name: sharding.gathered(x, trainer.is_global_zero) for name, x in module.optimizer.named_state().items()
+            }
+            if not all(x.isfinite().all() for x in weights.values()):
                 raise metrics.diverged()
             if trainer.is_global_zero:
-                self._save()
+                self._save(weights, optimizer)
         metrics.restart_clock()
 
     def close(self) -> None:
         if self.metrics:
             self.metrics.close()
 
-    def _save(self) -> None:
+    def _save(self, weights: dict[str, Tensor], optimizer: dict[str, dict[str, Tensor]]) -> None:
         module, folder = self.module, self.module.plan.folder
         with folder.metrics_file.open() as log:  # after a power cut, the log must still reach the checkpoint
             os.fsync(log.fileno())
         Checkpoint(
             global_step=module.step,
-            state_dict=dict(module.model.state_dict()),
-            optimizer_state=module.optimizer.named_state(),
+            state_dict=weights,
+            optimizer_state=optimizer,
             config=module.config.plain(),
             tokenizer=module.tokenizer.files,
             data_fingerprint=module.mixture.fingerprint,
             wandb_run_id=folder.read_about()["wandb_run_id"],
+            frozen=[name for name, p in module.model.named_parameters() if not p.requires_grad],
         ).save(checkpoint_path(folder.path, module.step))
 
         steps = saved_steps(folder.path)

@@ -34,9 +34,9 @@ def _queries(Order, packed, end, SHAPE: tl.constexpr, BLOCKS: tl.constexpr):
 
 
 @triton.jit
-def _products(q, k, real, SHAPE: tl.constexpr, BLOCKS: tl.constexpr):
+def _products(q, k, real, SHAPE: tl.constexpr, BLOCKS: tl.constexpr, N: tl.constexpr):
     products = tl.dot(q, k.T, input_precision=SHAPE.precision)
-    if BLOCKS.select_block % k.shape[0] != 0:
+    if BLOCKS.select_block % N != 0:
         products = tl.where(real[None, :], products, float("-inf"))
     return products
 
@@ -55,7 +55,7 @@ def far_forward(
         k, v = load_rows(K, key_rows, real, SHAPE.D), load_rows(V, key_rows, real, SHAPE.E)
         for at in range(begin * SHAPE.G, end * SHAPE.G, M):
             pair, rows, g, live = _queries(Order, at + tl.arange(0, M), end, SHAPE, BLOCKS)
-            products = _products(load_rows(Q, rows, live, SHAPE.D), k, real, SHAPE, BLOCKS)
+            products = _products(load_rows(Q, rows, live, SHAPE.D), k, real, SHAPE, BLOCKS, N)
             out, lse = softmax.attend_once(products, v, SHAPE)
             parts = (pair * tl.num_programs(1) + tl.program_id(1)) * SHAPE.G + g
             store_rows(Parts, parts, live, SHAPE.E, out)
@@ -81,7 +81,7 @@ def far_backward(
             q, dout = load_rows(Q, rows, live, SHAPE.D), load_rows(DOut, rows, live, SHAPE.E)
             lse, delta = tl.load(Lse + rows, mask=live, other=0), tl.load(Delta + rows, mask=live, other=0)
             # Queries first, unlike in a band: a thread then gathers the statistics of 2 rows instead of 16 columns.
-            products = _products(q, k, real, SHAPE, BLOCKS)
+            products = _products(q, k, real, SHAPE, BLOCKS, N)
             dweights = tl.dot(dout, v.T, input_precision=SHAPE.precision)
             weights, dscores = softmax.score_gradients(products, dweights, lse[:, None], delta[:, None], SHAPE)
             dscores = dscores.to(q.dtype)

@@ -12,6 +12,10 @@ from torch.overrides import TorchFunctionMode
 from skimlm.model.ops import Band, Blocks, Layout, band_attention, dense_attention, nsa_attention
 
 
+class WrongResult(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class Call:
     function: Callable[..., Tensor]

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from skimlm.settings import Accelerator, Backend, Precision, Settings
+from skimlm.settings import Accelerator, Backend, Precision, Settings, Switch
 
 Level = Literal["op", "layer", "step"]
-Phase = Literal["forward", "backward", "train", "prefill", "decode"]
+Phase = Literal["forward", "backward", "train", "prefill", "decode", "generate"]
 HeadShape = Annotated[str, Field(pattern=r"^[1-9]\d*/[1-9]\d*/[1-9]\d*$")]
 
 
@@ -23,6 +23,9 @@ class Sweep(Settings):
     decode_batch: PositiveInt
     documents: PositiveInt
     layers: PositiveInt
+    model: str | None
+    vocab_size: PositiveInt
+    recompute: bool
     inputs: Literal["random", "text"]
     with_peers: bool
 
@@ -33,6 +36,7 @@ class BenchmarkConfig(Sweep):
     checkpoint: str | None
     peers: list[str]
     tune: list[HeadShape]
+    compile: Switch
     seconds: PositiveFloat
     max_minutes: PositiveFloat | None
     device: Accelerator

@@ -1,41 +1,40 @@
 """Checking, then timing, every case of a benchmark."""
 
-import sysconfig
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from hydra.utils import get_method
 
-from skimlm.checkpoint import find_checkpoint, run_of
+from skimlm.conf import preset_shape
 from skimlm.data.puzzles import stretch
-from skimlm.data.sources import read_text
-from skimlm.data.tokenizer import ByteTokenizer, from_files
+from skimlm.data.sources import builtin_prose
+from skimlm.data.tokenizer import ByteTokenizer
 from skimlm.errors import UserError, first_line
 from skimlm.evaluation.benchmark import timing
-from skimlm.evaluation.benchmark.calls import Call, relative_error, results, tolerance
+from skimlm.evaluation.benchmark.calls import Call, WrongResult, relative_error, results, tolerance
 from skimlm.evaluation.benchmark.config import BenchmarkConfig, Level, Phase, Sweep
+from skimlm.evaluation.benchmark.llama import llama_work
 from skimlm.evaluation.benchmark.peers import PEERS, Rival
 from skimlm.evaluation.benchmark.workloads import Work, Workload, op_work
 from skimlm.hardware import pick_device, pick_dtype
 from skimlm.model.build import build_model
 from skimlm.model.config import ModelConfig
-from skimlm.model.ops.backend import resolve_backend
-from skimlm.run_folder import Row, RunFolder
+from skimlm.model.ops.backend import resolve_backend, wants_compiling
+from skimlm.run_folder import Row
+from skimlm.trained import Trained
 
 OURS = "skimlm"
 DEFAULT_SHAPES = {"cuda": ["16/4/64"], "cpu": ["4/1/64"]}
 DEFAULT_LENGTHS = {"cuda": [2048, 4096, 8192, 16384, 32768, 65536], "cpu": [1024, 2048, 4096, 8192]}
 PASSES = {"forward": 1, "backward": 2.5, "train": 3.5, "decode": 1}  # of a forward's FLOPs, as FlashAttention counts
-
-
-class WrongResult(Exception):
-    pass
+LLAMA_LIKE: dict[str, Any] = dict(qk_norm=False, tie_embeddings=True, rope_theta=1e4, norm_eps=1e-6)
+INFERENCE = "prefill", "decode", "generate"
 
 
 class Runner:
@@ -52,43 +51,54 @@ class Runner:
             raise UserError(
                 f"peers: {first_line(error)}; name functions on PYTHONPATH, as in module.function"
             ) from error
-        self.checkpoint = find_checkpoint(Path(config.checkpoint)) if config.checkpoint else None
-        self.tokenizer = from_files(self.checkpoint.tokenizer) if self.checkpoint else ByteTokenizer()
+        self.trained = Trained.open(config.checkpoint) if config.checkpoint else None
+        self.tokenizer = self.trained.tokenizer if self.trained else ByteTokenizer()
+        self.compiled = wants_compiling(config.compile, config.backend, self.device)
         for sweep, shape, _, _ in self.cases():
             self.model_config(sweep, shape)
 
     def cases(self) -> list[tuple[Sweep, str, int, str]]:
         """Each sweep's shapes, lengths and attentions."""
-        own = self.checkpoint and ["{heads}/{kv_heads}/{head_dim}".format(**self.checkpoint.config["model"])]
         return [
             (sweep, *case)
             for sweep in self.config.sweeps()
             for case in product(
-                own or sweep.shapes or DEFAULT_SHAPES[self.device.type],
+                self._own_shape(sweep) or sweep.shapes or DEFAULT_SHAPES[self.device.type],
                 sweep.lengths or DEFAULT_LENGTHS[self.device.type],
                 sweep.attentions,
             )
         ]
 
+    def _given_model(self, sweep: Sweep) -> ModelConfig | None:
+        if self.trained:
+            return self.trained.config
+        return ModelConfig(**preset_shape(sweep.model), **LLAMA_LIKE) if sweep.model else None
+
+    def _own_shape(self, sweep: Sweep) -> list[str]:
+        return [f"{given.heads}/{given.kv_heads}/{given.head_dim}"] if (given := self._given_model(sweep)) else []
+
     def model_config(self, sweep: Sweep, shape: str) -> ModelConfig:
-        if self.checkpoint:
-            return ModelConfig(**self.checkpoint.config["model"])
+        if given := self._given_model(sweep):
+            return given
         heads, kv_heads, head_dim = map(int, shape.split("/"))
         dim = min(heads * head_dim, 2048)
         return ModelConfig(
             layers=sweep.layers if "step" in sweep.levels else 1,
             dim=dim, heads=heads, kv_heads=kv_heads, head_dim=head_dim, mlp_dim=3 * dim,
-            qk_norm=True, tie_embeddings=True, rope_theta=1e4, norm_eps=1e-6,
+            **LLAMA_LIKE,
         )  # fmt: skip
 
     def workload(self, sweep: Sweep, shape: str, length: int, attention: str) -> Workload:
-        settings, saved = self.attentions[attention], self.checkpoint
-        if saved and saved.config["attention"]["_target_"] == settings["_target_"]:
-            model = saved.restore(self.backend)[0]
+        settings, saved = self.attentions[attention], self.trained
+        if saved:
+            same = saved.attention["_target_"] == settings["_target_"]
+            model = saved.build(self.backend) if same else saved.converted(saved.config, settings, self.backend)[0]
         else:
+            vocab_size = max(sweep.vocab_size, len(self.tokenizer))
             model = build_model(
-                self.model_config(sweep, shape), settings, len(self.tokenizer), backend=self.backend, trust_code=True
+                self.model_config(sweep, shape), settings, vocab_size, backend=self.backend, trust_code=True
             )
+        model.train().recompute = sweep.recompute
         rng, noise = np.random.default_rng(0), sweep.inputs == "random" and not saved
         tokens = (
             rng.integers(len(self.tokenizer), size=sweep.batch * length)
@@ -100,14 +110,19 @@ class Runner:
             boundaries = torch.zeros_like(ids, dtype=torch.bool)
             boundaries[:, rng.choice(np.arange(1, length), min(sweep.documents, length) - 1, replace=False)] = True
         torch.manual_seed(0)
-        return Workload(model.to(self.device), ids, boundaries, self.dtype, sweep.decode_batch, noise)
+        return Workload(model.to(self.device), ids, boundaries, self.dtype, sweep.decode_batch, self.compiled, noise)
 
     def measure(self, sweep: Sweep, shape: str, length: int, attention: str) -> Iterator[Row]:
-        case = dict(shape=shape, inputs="text" if self.checkpoint else sweep.inputs, documents=sweep.documents)
+        case = dict(shape=shape, inputs="text" if self.trained else sweep.inputs, documents=sweep.documents)
         case |= dict(batch=sweep.batch, length=length, attention=attention)
         # Inference comes last, because it casts the weights.
-        phases = sorted(dict.fromkeys(sweep.phases), key=lambda phase: phase in ("prefill", "decode"))
-        jobs = [(phase, level) for phase in phases for level in sweep.levels if (phase, level) != ("prefill", "op")]
+        phases = sorted(dict.fromkeys(sweep.phases), key=lambda phase: phase in INFERENCE)
+        jobs = [
+            (phase, level)
+            for phase in phases
+            for level in sweep.levels
+            if level not in {"prefill": ["op"], "generate": ["op", "layer"]}.get(phase, [])
+        ]
         out_of_time = self.config.max_minutes and time.monotonic() - self.started > 60 * self.config.max_minutes
         workload, checked = None if out_of_time else self.workload(sweep, shape, length, attention), set()
         for phase, level in jobs:
@@ -119,7 +134,7 @@ class Runner:
             if workload is None:
                 yield row | {"failure": "not run: max_minutes had passed"}
                 continue
-            if phase in ("prefill", "decode"):
+            if phase in INFERENCE:
                 workload.model.to(self.dtype)
             try:
                 calls = workload.calls("decode" if phase == "decode" else "train")
@@ -141,23 +156,29 @@ class Runner:
     ) -> Iterator[Row]:
         if level != "op":
             yield row | self._time(workload.layer(phase) if level == "layer" else workload.step(phase), phase)
+            if with_peers and level == "step" and row["attention"] == "dense" and phase in ("train", "generate"):
+                yield row | self._time_peer("transformers", lambda: llama_work(workload, phase), phase)
             return
         work, flops = op_work(calls, phase), sum(call.forward_flops() for call in calls) * PASSES[phase]
-        row = row | self._time(work, phase)
-        row["tflops"] = flops / row["ms"] / 1e9
-        yield row | ({"kernels": self._profile(work, calls)} if phase == "train" else {})
+        timed = self._time(work, phase)
+        yield (
+            row
+            | timed
+            | {"tflops": flops / timed["ms"] / 1e9, "kernels": self._profile(work, calls) if phase == "train" else []}
+        )
         if with_peers and len(calls) == 1:
             for rival in (rival for peer in self.peers for rival in peer(calls[0])):
-                yield {
-                    key: x for key, x in row.items() if key not in ("ms", "peak_bytes", "tflops")
-                } | self._time_rival(rival, phase)
+                yield row | self._time_peer(rival.name, partial(self._checked_work, rival, phase), phase)
 
-    def _time_rival(self, rival: Rival, phase: Phase) -> Row:
+    def _checked_work(self, rival: Rival, phase: Phase) -> Work:
+        self.check(rival.call, rival.equals)
+        return op_work([rival.call], phase)
+
+    def _time_peer(self, name: str, prepare: Callable[[], Work], phase: Phase) -> Row:
         try:
-            self.check(rival.call, rival.equals)
-            return {"kernel": rival.name} | self._time(op_work([rival.call], phase), phase)
+            return {"kernel": name} | self._time(prepare(), phase)
         except Exception as error:  # a peer refuses a shape in whatever way it likes
-            return {"kernel": rival.name, "failure": first_line(error)[:120]}
+            return {"kernel": name, "failure": first_line(error)[:120]}
 
     def _time(self, work: Work, phase: Phase) -> Row:
         timed: Callable[[], Any] = (
@@ -176,6 +197,7 @@ class Runner:
         ]
 
     def _text(self) -> np.ndarray:
-        home = run_of(Path(self.config.checkpoint)) if self.config.checkpoint else None
-        path = RunFolder(home).validation_file if home else Path(sysconfig.get_path("stdlib")) / "*.py"
-        return self.tokenizer.encode_batch([read_text(str(path), "checkpoint", 1 << 21)])[0]
+        folder = self.trained.folder if self.trained else None
+        return self.tokenizer.encode_batch(
+            [folder.validation_file.read_bytes().decode() if folder else builtin_prose()]
+        )[0]

@@ -1,5 +1,6 @@
 """A model and its inputs, and the work to time for each level and phase."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,13 +13,26 @@ from skimlm.data.batches import Batch
 from skimlm.evaluation.benchmark.calls import Call, Recorder
 from skimlm.evaluation.benchmark.config import Phase
 from skimlm.evaluation.benchmark.timing import MOST_RUNS
-from skimlm.evaluation.loss import token_losses
+from skimlm.evaluation.loss import token_losses, training_loss
 from skimlm.hardware import autocast
 from skimlm.model.cache import Buffers, Cache
 from skimlm.model.decoder import Decoder
-from skimlm.model.generation import prefill
+from skimlm.model.generation import generate, prefill
 
 Work = Callable[[], Any]
+
+NEW_TOKENS = 128  # that `generate` adds to each prompt
+
+
+def training_step(loss: Callable[[], Tensor], model: torch.nn.Module) -> Work:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+
+    def train() -> None:
+        loss().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return train
 
 
 def differentiated(forward: Callable[[], list[Tensor]], inputs: list[Tensor], phase: Phase) -> Work:
@@ -45,6 +59,7 @@ class Workload:
     boundaries: Tensor | None
     dtype: torch.dtype
     decode_batch: int
+    compiled: bool
     noise: bool  # give the layer random inputs, not the model's own hidden states
 
     def calls(self, phase: Phase) -> list[Call]:
@@ -58,24 +73,33 @@ class Workload:
         return differentiated(lambda: [forward()], inputs, phase)
 
     def step(self, phase: Phase) -> Work:
-        model, batch = self.model, Batch(self.ids, self.ids.roll(-1, 1), torch.empty(0), self.boundaries)
+        model, prompts = self.model, self.ids.tolist()
         if phase == "prefill":
-            prompts = self.ids.tolist()
             return torch.no_grad()(lambda: prefill(model, prompts, model.new_cache()))
+        if phase == "generate":
+            return lambda: generate(model, prompts, NEW_TOKENS)
         if phase == "decode":
             cache, token = self.filled_cache, self.ids[:1, -1:].repeat(self.decode_batch, 1)
             return torch.no_grad()(lambda: model(token, cache=cache))
-        loss = autocast(model.device, self.dtype)(lambda: [token_losses(model, batch).mean()])
-        if phase != "train":
-            return differentiated(loss, list(model.parameters()), phase)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
-
-        def train() -> None:
-            loss()[0].backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        return train
+        batch = Batch(
+            self.ids,
+            self.ids.roll(-1, 1),
+            torch.full_like(self.ids, 1 / self.ids.numel(), dtype=torch.float32),
+            self.boundaries,
+        )
+        compiled = self.compiled and phase == "train"
+        if compiled:
+            model = copy.deepcopy(model)  # the other phases run as users' evaluations do, uncompiled
+            torch.compiler.reset()  # each length compiles anew, and past a limit torch would run it uncompiled
+            model.compile_layers()
+        if phase == "forward":
+            return autocast(model.device, self.dtype)(lambda: token_losses(model, batch))
+        loss = autocast(model.device, self.dtype)(lambda: training_loss(model, batch, compiled))
+        return (
+            training_step(loss, model)
+            if phase == "train"
+            else differentiated(lambda: [loss()], list(model.parameters()), phase)
+        )
 
     @cached_property
     def filled_cache(self) -> Cache:

@@ -1,0 +1,40 @@
+"""Write a model's safetensors, config and tokenizer, for transformers.
+
+python scripts/export.py checkpoint=runs/mine out=exported
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+if not __package__:  # run from a checkout that is not installed
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from skimlm.evaluation.loading import Loading
+from skimlm.scripts.command import run_command
+
+
+class Request(Loading):
+    out: str
+
+
+def export_command(settings: dict[str, Any]) -> None:
+    request = Request(**settings, device="cpu")
+    out = Path(request.out).expanduser()
+
+    from skimlm.evaluation.subject import Subject
+    from skimlm.export import check_destination, export
+
+    check_destination(out)
+    kind = export(Subject.load(request), out)
+    print(f"Wrote a {kind} model to {out}. To load it:\n")
+    print(f"  import {'skimlm.hf, ' if kind == 'skimlm' else ''}transformers")
+    print(f"  model = transformers.AutoModelForCausalLM.from_pretrained({str(out)!r})")
+
+
+def main() -> None:
+    run_command("export", __doc__, export_command, ("checkpoint", "out"), any_attention=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""Score a model with EleutherAI's lm-evaluation-harness. It needs `pip install ".[harness]"`.
+
+python scripts/harness.py checkpoint=runs/mine tasks=[hellaswag]
+"""
+
+import json
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+if not __package__:  # run from a checkout that is not installed
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from skimlm.errors import UserError
+from skimlm.evaluation.loading import Loading
+from skimlm.paths import unused, write_text
+from skimlm.scripts.command import run_command
+
+
+class Request(Loading):
+    tasks: list[str]
+    include_path: str | None
+    num_fewshot: NonNegativeInt | None
+    limit: PositiveInt | None
+    batch_size: PositiveInt
+    max_length: PositiveInt | None
+    out: str | None
+
+
+def harness_command(settings: dict[str, Any]) -> None:
+    request = Request(**settings)
+    if not find_spec("lm_eval"):
+        raise UserError('lm-eval is not installed: run pip install ".[harness]" in the checkout')
+
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+    from lm_eval.utils import make_table
+
+    from skimlm.evaluation.subject import Subject
+    from skimlm.export import as_transformers
+
+    manager = TaskManager(include_path=request.include_path)
+    if unknown := set(request.tasks) - set(manager.all_tasks):
+        raise UserError(f"lm-eval has no task {min(unknown)}: check its spelling, or set include_path")
+    subject = Subject.load(request)
+    limits = dict(batch_size=request.batch_size, max_length=request.max_length or subject.training_length)
+    model = HFLM(as_transformers(subject), backend="causal", tokenizer=subject.tokenizer.to_transformers(), **limits)
+    results = simple_evaluate(
+        model, tasks=request.tasks, num_fewshot=request.num_fewshot, limit=request.limit, task_manager=manager
+    )
+    home = subject.folder.path if subject.folder else Path("runs")
+    out = (
+        Path(request.out) if request.out else unused(home / "harness" / "-".join(request.tasks)[:100]) / "results.json"
+    )
+    write_text(out, json.dumps(results, indent=1, default=str))
+    print(f"{make_table(results)}\nWrote {out}")
+
+
+def main() -> None:
+    run_command("harness", __doc__, harness_command, ("checkpoint", "include_path", "out"), any_attention=True)
+
+
+if __name__ == "__main__":
+    main()

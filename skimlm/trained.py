@@ -1,0 +1,151 @@
+"""Trained weights from anywhere: a run, a checkpoint file, an export, or a model that transformers can load."""
+
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skimlm.checkpoint import Checkpoint, find_checkpoint, run_of
+from skimlm.conf import attention_settings
+from skimlm.data.sources import builtin_prose
+from skimlm.data.tokenizer import Tokenizer, from_files, load_tokenizer
+from skimlm.errors import UserError, first_line
+from skimlm.model import families
+from skimlm.model.build import build_model
+from skimlm.model.config import ModelConfig
+from skimlm.model.convert import copy_weights, shapes
+from skimlm.model.decoder import Decoder
+from skimlm.run_folder import RunFolder
+from skimlm.settings import Backend, explaining_settings
+
+SAMPLE_TOKENS = 2048  # on which a converted attention may fit itself to the old one
+PAPER_FROM_LENGTH = 1024  # a model trained at this length or less has no use for the paper's block sizes
+
+
+@dataclass(frozen=True)
+class Trained:
+    config: ModelConfig
+    attention: dict[str, Any]
+    state: dict[str, Tensor]
+    tokenizer: Tokenizer
+    length: int  # that it was trained at
+    trust_code: bool = False
+    run_config: dict[str, Any] | None = None
+    step: int = 0
+    folder: RunFolder | None = None
+
+    @classmethod
+    def open(cls, name: str, trust_code: bool = False) -> "Trained":
+        path = Path(name).expanduser()
+        if (path / "config.json").is_file():
+            return _from_transformers(str(path), trust_code)
+        if not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(path.parts[0]).exists():
+            return _from_transformers(name, trust_code)
+        return cls.of(find_checkpoint(path), trust_code, run_of(path))
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, trust_code: bool, home: Path | None = None) -> "Trained":
+        config, tokenizer = checkpoint.config, from_files(checkpoint.tokenizer, trust_code)
+        with explaining_settings("model"):
+            shape = ModelConfig(**config["model"])
+        saved = shape, config["attention"], checkpoint.state_dict, tokenizer, config["data"]["seq_len"]
+        return cls(*saved, trust_code, config, checkpoint.global_step, RunFolder(home) if home else None)
+
+    @property
+    def block_sizes(self) -> str:
+        return "tiny" if self.run_config and self.length <= PAPER_FROM_LENGTH else "paper"
+
+    def build(self, backend: Backend = "auto", changes: Mapping[str, Any] | None = None) -> Decoder:
+        """`changes` are to the attention's settings, and must leave its weights as they are."""
+        with torch.device("meta"):  # drawing a billion weights only to replace them would take a while
+            model = self._fresh(self.config, {**self.attention, **(changes or {})}, backend)
+        if shapes(model) != {name: x.shape for name, x in self.state.items()}:
+            cause = ", ".join(f"attention.{key}" for key in changes or {}) or "its own config"
+            raise UserError(f"the weights do not fit {cause}: only settings that add no weights can change")
+        model.load_state_dict({name: x.to(torch.float32, copy=True) for name, x in self.state.items()}, assign=True)
+        if self.config.tie_embeddings:
+            model.head.weight = model.embedding.weight
+        return model
+
+    def converted(
+        self, config: ModelConfig, attention: Mapping[str, Any], backend: Backend = "auto", seed: int = 0
+    ) -> tuple[Decoder, list[str]]:
+        """These weights under another attention or RoPE, and the names of the parameters that are new."""
+        model = self._fresh(config, attention, "reference", seed)
+        sample = self.tokenizer.encode(builtin_prose()[: 10 * SAMPLE_TOKENS])[: min(SAMPLE_TOKENS, self.length)]
+        new = copy_weights(model, self.build("reference"), torch.tensor([sample]))
+        model.backend = backend
+        return model, new
+
+    def adapted(
+        self, convert: str | None, changes: Mapping[str, Any], backend: Backend
+    ) -> tuple[Decoder, dict[str, Any]]:
+        """The model that a command's `convert=` and `attention.*` ask for, and its attention's settings."""
+        if convert is None:
+            return self.build(backend, changes), {**self.attention, **changes}
+        settings = {**attention_settings(convert, self.block_sizes), **changes}
+        return self.converted(self.config, settings, backend)[0], settings
+
+    def _fresh(self, config: ModelConfig, attention: Mapping[str, Any], backend: Backend, seed: int = 0) -> Decoder:
+        return build_model(
+            config, attention, len(self.tokenizer), backend=backend, seed=seed, trust_code=self.trust_code
+        )
+
+
+def _from_transformers(name: str, trust_code: bool) -> Trained:
+    import transformers
+
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    try:
+        raw, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    except OSError as error:
+        raise UserError(
+            f"{name} does not exist here, and the hub did not give it ({first_line(error)}): check the name"
+        ) from error
+    family = raw.get("model_type")
+    if family == "skimlm":
+        import skimlm.hf  # noqa: F401 (it registers the model type)
+    elif family not in families.FAMILIES:
+        raise UserError(f"{name} is a {family} model: skimlm imports only {', '.join(families.FAMILIES)}")
+    read = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with explaining_settings(name):
+        if family == "skimlm":
+            config, attention = ModelConfig(**read.shape), read.attention
+        else:
+            config, attention = families.from_their_config(read.to_diff_dict() | _with_defaults(read), name)
+    try:
+        theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, config=read, dtype="auto", output_loading_info=True
+        )
+    except Exception as error:  # each file format has errors of its own
+        raise UserError(f"the weights of {name} cannot be read ({first_line(error)}): download them again") from error
+    if odd := sorted(map(str, [*report["missing_keys"], *report["unexpected_keys"]])):
+        raise UserError(f"the weights of {name} do not match its config, starting with {odd[0]}")
+    tokenizer, state = load_tokenizer(name, trust_code), theirs.state_dict()
+    if len(tokenizer) > read.vocab_size:
+        raise UserError(
+            f"the tokenizer of {name} has {len(tokenizer):,} tokens, and its model only {read.vocab_size:,}"
+        )
+    with torch.device("meta"):
+        names = build_model(config, attention, read.vocab_size, trust_code=trust_code).state_dict()
+    state = {key: state[f"decoder.{key}" if family == "skimlm" else families.their_name(key)] for key in names}
+    # transformers leaves the two apart if the file holds different ones, whatever the config says.
+    tied = config.tie_embeddings and torch.equal(state["head.weight"], state["embedding.weight"])
+    return Trained(
+        config.model_copy(update={"tie_embeddings": tied}),
+        attention,
+        state,
+        tokenizer,
+        read.max_position_embeddings,
+        trust_code,
+    )
+
+
+def _with_defaults(config: Any) -> dict[str, Any]:
+    return {key: getattr(config, key, None) for key in (*families.FIELDS.values(), *families.READ_ELSEWHERE)}

@@ -1,0 +1,130 @@
+"""Two ranks on gloo."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import skimlm
+from skimlm.checkpoint import find_checkpoint, saved_steps
+from tests.helpers import QUICK, ROOT, assert_same_weights, each_attention, metrics, refusal, succeeds, train
+from tests.test_resume import assert_same_run, start, wait_for_step
+
+# Unequal weights in the batch, accumulation, and an odd number of validation batches.
+UNEVEN = [*QUICK, "data.needles.fraction=0.25", "trainer.micro_batch_tokens=128", "data.validation_chars=1600"]
+LOSSES = "train/loss", "grad_norm"
+
+
+def finish(process):
+    output = process.communicate(timeout=200)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def assert_like_one_rank(folder, alone):
+    assert np.allclose(metrics(folder, *LOSSES), metrics(alone, *LOSSES), rtol=1e-4)
+    assert metrics(folder)[-1]["val/loss"] == pytest.approx(metrics(alone)[-1]["val/loss"], rel=1e-5)
+    assert_same_weights(folder, alone, 1e-4)
+
+
+@each_attention
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_equal_one(attention, strategy, tmp_path):
+    settings = *UNEVEN, f"attention={attention}", "needle.every_n_steps=6", "needle.samples=1", "needle.depths=[0]"
+    train(tmp_path / "one", *settings)
+    output = finish(start(*settings, f"trainer={strategy}", "trainer.devices=2", f"run_dir={tmp_path / 'two'}"))
+    assert output.count("query-key pairs") == output.count("A sample") == 1, output
+    assert_like_one_rank(tmp_path / "two", tmp_path / "one")
+    one, two = (find_checkpoint(tmp_path / name) for name in ("one", "two"))
+    torch.testing.assert_close(two.optimizer_state, one.optimizer_state, atol=1e-5, rtol=1e-3)
+    assert two.state_dict["head.weight"].data_ptr() == two.state_dict["embedding.weight"].data_ptr()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_stop_together_and_resume_exactly_or_on_one(tmp_path, strategy):
+    settings = (
+        *UNEVEN,
+        "attention=sbla",
+        "optimizer=muon",
+        "trainer.max_steps=30",
+        f"trainer={strategy}",
+        "trainer.devices=2",
+    )
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    finish(start(*settings, f"run_dir={whole}"))
+    first = *settings, "data.workers=1", f"run_dir={broken}"
+    for arguments, send, number in ((first, os.killpg, signal.SIGTERM), ([f"resume={broken}"], os.kill, signal.SIGINT)):
+        process = start(*arguments)
+        wait_for_step(process, broken, len(metrics(broken)) + 2)
+        send(process.pid, number)
+        output = process.communicate(timeout=120)[0]
+        assert process.returncode == 128 + number and "Traceback" not in output, output
+        assert saved_steps(broken)[-1] == len(metrics(broken))
+    alone = shutil.copytree(broken, tmp_path / "alone")
+    finish(start(f"resume={broken}"))
+    assert_same_run(broken, whole)
+    succeeds("train", f"resume={alone}", "trainer=single")
+    # Muon rounds its updates to bfloat16, which magnifies another order of summing.
+    assert np.allclose(metrics(alone, "train/loss"), metrics(whole, "train/loss"), rtol=1e-3)
+    model, _ = skimlm.load(broken)
+    assert model.head.weight is model.embedding.weight
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "slurm"])
+def test_two_nodes_continue_one_ranks_run(tmp_path, launcher):
+    train(tmp_path / "one", *UNEVEN)
+    command = [
+        ROOT / "train.py",
+        f"resume={tmp_path / 'one/checkpoints/step_000002.ckpt'}",
+        "trainer=fsdp",
+        "trainer.nodes=2",
+        f"run_dir={tmp_path / 'two'}",
+    ]
+    port, nodes = free_port(), []
+    for rank in "01":
+        prefix = [
+            "-m",
+            "torch.distributed.run",
+            "--nnodes=2",
+            f"--node-rank={rank}",
+            "--master-addr=127.0.0.1",
+            f"--master-port={port}",
+        ]
+        slurm = dict(
+            SLURM_JOB_ID="7", SLURM_NTASKS="2", SLURM_STEP_NUM_TASKS="2", SLURM_NTASKS_PER_NODE="1", SLURM_LOCALID="0"
+        )
+        slurm |= dict(SLURM_PROCID=rank, SLURM_NODEID=rank, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+        prefix, environment = (prefix, os.environ) if launcher == "torchrun" else ([], os.environ | slurm)
+        nodes.append(
+            subprocess.Popen(
+                [sys.executable, *prefix, *command],
+                env=environment,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+        )
+    assert ["A sample" in finish(node) for node in nodes] == [True, False]
+    assert_like_one_rank(tmp_path / "two", tmp_path / "one")
+    assert "needs torchrun or srun" in refusal("train", "trainer.nodes=2")
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_dies_ends_the_job(tmp_path, rank):
+    process = start(*UNEVEN, "attention=dense", "trainer.devices=2", "trainer.max_steps=100000", f"run_dir={tmp_path}")
+    wait_for_step(process, tmp_path, 2)
+    (child,) = subprocess.check_output(["pgrep", "-P", str(process.pid), "-f", "train.py"]).split()
+    os.kill([process.pid, int(child)][rank], signal.SIGKILL)
+    process.communicate(timeout=60)  # returns once both have closed the pipe
+    assert process.returncode != 0
