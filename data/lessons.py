@@ -26,7 +26,8 @@ class Lessons:
                 )
             except UserError:
                 raise UserError(
-                    f"a {task} lesson does not fit in {shortest} tokens: raise data.needles.start_length and data.seq_len"
+                    f"a {task} lesson does not fit in {shortest} tokens: "
+                    "raise data.needles.start_length and data.seq_len"
                 ) from None
 
     def episode_length(self, step: int) -> int:

@@ -31,7 +31,7 @@ def copy_weights(model: Decoder, source: Decoder, sample: Tensor) -> list[str]:
             fitting[old] = attention
     if fitting:
         hooks = [
-            old.register_forward_hook(lambda old, inputs, out: fitting[old].imitate(*inputs[:2], out))
+            old.register_forward_hook(lambda old, inputs, out: fitting[old].imitate(inputs[0], inputs[1], out))
             for old in fitting
         ]
         model.eval()

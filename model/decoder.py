@@ -14,7 +14,6 @@ from skimlm.model.attention.base import Attention, Context, Insight, RMSNorm
 from skimlm.model.cache import Buffers, Cache
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Backend, Layout
-from skimlm.model.rope import Rope
 
 
 class SwiGLU(nn.Module):
@@ -49,7 +48,7 @@ class Decoder(nn.Module):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.config, self.backend, self.rope = config, backend, Rope(config)
+        self.config, self.backend = config, backend
         self.recompute = False  # keep only each layer's input for the backward pass
         with torch.random.fork_rng(devices=[]):
             self.embedding = nn.Embedding(vocab_size, config.dim)

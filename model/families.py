@@ -102,7 +102,7 @@ def _scaling(theirs: dict[str, Any], source: str) -> RopeScaling:
             raise UserError(f"{source} sets rope_parameters.{key}={rope[key]}, which skimlm would ignore")
     if kind == "default":
         return RopeScaling()
-    settings = {"factor": length and theirs["max_position_embeddings"] / length} | {
+    settings: dict[str, Any] = {"factor": length and theirs["max_position_embeddings"] / length} | {
         key: rope[key] for key in names if key in rope
     }
     return RopeScaling(kind=kind, original_length=length, **settings)
@@ -110,6 +110,7 @@ def _scaling(theirs: dict[str, Any], source: str) -> RopeScaling:
 
 def to_their_config(config: ModelConfig, vocab_size: int, length: int) -> dict[str, Any] | None:
     """The config of a dense model, in a family that has all of its parts. None if there is none."""
+    family: dict[str, Any]
     if config.qkv_bias == config.out_bias and not (config.qk_norm and config.mlp_bias):
         family = {"model_type": "qwen3"} if config.qk_norm else {"model_type": "llama", "mlp_bias": config.mlp_bias}
         family |= {"attention_bias": config.qkv_bias}

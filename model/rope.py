@@ -20,25 +20,23 @@ class Rotation:
 
 
 class Rope:
-    """No module and no buffer, so casting a model cannot round its frequencies, and any length works."""
+    """Made for each pass. As a buffer, its frequencies would be rounded whenever the model is cast."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.magnitude, frequencies = config.rope_scaling.magnitude, _frequencies(config)
+    def __init__(self, config: ModelConfig, device: torch.device) -> None:
+        self.magnitude, frequencies = config.rope_scaling.magnitude, _frequencies(config, device)
         self._signed = torch.cat([-frequencies, frequencies])  # the cosine ignores the sign
 
     def at(self, positions: Tensor, dtype: torch.dtype, scaled: bool = True) -> Rotation:
         """A vector that is rotated twice takes YaRN's magnitude only once."""
-        if self._signed.device != positions.device:
-            with torch.inference_mode(False):
-                self._signed = self._signed.to(positions.device)
         angles, magnitude = positions[..., None, None] * self._signed, self.magnitude if scaled else 1.0
         dtype = torch.promote_types(dtype, torch.float32)
         return Rotation((angles.cos() * magnitude).to(dtype), (angles.sin() * magnitude).to(dtype))
 
 
-def _frequencies(config: ModelConfig) -> Tensor:
+def _frequencies(config: ModelConfig, device: torch.device) -> Tensor:
     """Every scaling divides the slow frequencies by its factor. They differ in which of the fast ones they spare."""
-    scaling, dim, pair = config.rope_scaling, config.head_dim, torch.arange(config.head_dim // 2, device="cpu").double()
+    scaling, dim = config.rope_scaling, config.head_dim
+    pair = torch.arange(dim // 2, dtype=torch.float64, device=device)
     plain, length = config.rope_theta ** (-2 * pair / dim), scaling.original_length or 1
     match scaling.kind:
         case "none":
@@ -50,7 +48,7 @@ def _frequencies(config: ModelConfig) -> Tensor:
             stretched = (scaling.high_freq_factor - turns) / (scaling.high_freq_factor - scaling.low_freq_factor)
         case "yarn":
             low, high = (
-                dim / 2 * math.log(length / (turns * math.tau), config.rope_theta)
+                dim / 2 * math.log(length / (turns * math.tau)) / math.log(config.rope_theta)
                 for turns in (scaling.beta_fast, scaling.beta_slow)
             )
             low, high = max(math.floor(low), 0), min(math.ceil(high), dim - 1)

@@ -33,6 +33,10 @@ class Request(Settings):
     out: str | None
 
 
+def digest(value: object) -> str:
+    return hashlib.sha256(str(value).encode()).hexdigest()[:6]
+
+
 def find_runs(patterns: str | list[str]) -> list[Path]:
     found: dict[Path, Path] = {}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
@@ -76,7 +80,7 @@ def train_all(request: Request, trust_code: bool) -> tuple[Path, list[Path]]:
     overrides = overrides_by_attention(request.attentions)
     configs = {name: run_config(typed) for name, typed in overrides.items()}
     typed = sorted(x for x in HydraConfig.get().overrides.task if not x.startswith(("attentions=", "seeds=")))
-    name = f"compare-{HydraConfig.get().runtime.choices['experiment'] or 'default'}-{hashlib.sha256(str(typed).encode()).hexdigest()[:6]}"
+    name = f"compare-{HydraConfig.get().runtime.choices['experiment'] or 'default'}-{digest(typed)}"
     out, folders = Path(request.out or f"runs/{name}").expanduser(), []
 
     from skimlm.training.series import matching_mlp_dims, train_apart
@@ -106,8 +110,7 @@ def compare_command(settings: dict[str, Any]) -> None:
         raise UserError(f"{unused[0]} would have no effect, because runs= trains nothing: remove it")
     else:
         folders = find_runs(request.runs)
-        digest = hashlib.sha256(str([folder.resolve() for folder in folders]).encode()).hexdigest()[:6]
-        out = Path(request.out or f"runs/compare-{digest}").expanduser()
+        out = Path(request.out or f"runs/compare-{digest([folder.resolve() for folder in folders])}").expanduser()
 
     from skimlm.evaluation.comparison.report import compare
     from skimlm.evaluation.comparison.runs import Run

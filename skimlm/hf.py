@@ -1,6 +1,6 @@
 """Importing this lets transformers load a sparse export with `AutoModelForCausalLM`. It only translates arguments."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -84,7 +84,7 @@ class SkimlmForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
         hidden = self.decoder.hidden_states(input_ids, boundaries=boundaries, cache=cache.inner if cache else None)
         logits: Any = self.decoder.head(hidden[:, -logits_to_keep:])
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size)
-        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
+        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cast(Any, cache))
 
 
 def _boundaries(mask: Tensor, tokens: int) -> Tensor | None:

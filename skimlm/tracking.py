@@ -26,7 +26,8 @@ class Tracker:
             if mode in (None, "online") and not wandb.login(prompt=False, verify=False):
                 mode = "offline"
                 print(
-                    f"wandb has no key, so it logs offline. To upload: wandb login && wandb sync {folder.path}/wandb/offline-*"
+                    f"wandb has no key, so it logs offline. "
+                    f"To upload: wandb login && wandb sync {folder.path}/wandb/offline-*"
                 )
             self._run = wandb.init(
                 **{key: config["logger"][key] for key in ("project", "entity", "tags")},

@@ -119,10 +119,9 @@ def _from_transformers(name: str, trust_code: bool) -> Trained:
             config, attention = ModelConfig(**read.shape), read.attention
         else:
             config, attention = families.from_their_config(read.to_diff_dict() | _with_defaults(read), name)
+    load: Any = transformers.AutoModelForCausalLM.from_pretrained
     try:
-        theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, config=read, dtype="auto", output_loading_info=True
-        )
+        theirs, report = load(name, config=read, dtype="auto", output_loading_info=True)
     except Exception as error:  # each file format has errors of its own
         raise UserError(f"the weights of {name} cannot be read ({first_line(error)}): download them again") from error
     if odd := sorted(map(str, [*report["missing_keys"], *report["unexpected_keys"]])):

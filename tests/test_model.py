@@ -67,7 +67,8 @@ def test_dense_equals_transformers_llama(tied):
 
 CHANGES = {
     "dense": "model.layers=1 model.dim=16 model.heads=2 model.kv_heads=1 model.head_dim=4 model.mlp_dim=8 "
-    "model.qk_norm=false model.tie_embeddings=false model.rope_theta=100 model.norm_eps=0.1",
+    "model.qk_norm=false model.tie_embeddings=false model.rope_theta=100 model.norm_eps=0.1 model.qkv_bias=true "
+    "model.out_bias=true model.mlp_bias=true model.rope_scaling={kind:linear,factor:2} +model.vocab_size=60",
     "window": "attention.window=31",
     "nsa": "attention.compress_block=16 attention.compress_stride=2 attention.select_block=8 attention.select_count=5 "
     "attention.window=31 attention.compressor=pool attention.shared_kv=true attention.branches=[compressed,window]",
@@ -87,7 +88,7 @@ def test_every_setting_changes_the_result(attention):
             with pytest.raises(UserError, match="193 tokens exceed SBLA's 6 blocks"):
                 model(random_ids(1, 193))
         else:
-            assert (model.train()(ids) - base(ids)).abs().max() > 1e-4, change
+            assert (model.train()(ids)[..., :50] - base(ids)).abs().max() > 1e-4, change
 
 
 def test_rotations_survive_casting_the_model():

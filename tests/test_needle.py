@@ -121,7 +121,8 @@ def test_the_needle_lies_at_its_depth(depth, length):
 @pytest.mark.parametrize(
     ("text", "ordered", "right"),
     [("12,34]", True, True), (' "12" and "34".', True, True), ("34,12", True, False), ("34,12", False, True),
-     ("12,345", True, False), ("112,34", True, False), ("12,12", False, False), ("99,12,34", False, False), ("1234", True, False)],
+     ("12,345", True, False), ("112,34", True, False), ("12,12", False, False),
+     ("99,12,34", False, False), ("1234", True, False)],
 )  # fmt: skip
 def test_exact_match(text, ordered, right):
     assert Question([], ["12", "34"], ordered).is_answered_by(text) == right

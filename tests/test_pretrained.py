@@ -134,7 +134,7 @@ def test_yarns_magnitude_applies_once_to_a_compressed_key(tmp_path, monkeypatch)
 
 def test_sblas_fitted_start_beats_a_plain_copy(tmp_path, monkeypatch):
     theirs, (model, tokenizer) = save_theirs(tmp_path), skimlm.load(tmp_path, convert="sbla")
-    ids = torch.tensor([tokenizer.encode(builtin_prose()[-5000:])[:256]])  # ordinary text, but not what it was fitted on
+    ids = torch.tensor([tokenizer.encode(builtin_prose()[-5000:])[:256]])  # not the text that it was fitted on
     monkeypatch.delattr("skimlm.model.attention.sbla.SBLA.imitate")
     fitted, plain = ((x(ids) - theirs(ids).logits).norm() for x in (model, skimlm.load(tmp_path, convert="sbla")[0]))
     assert fitted < 0.8 * plain
@@ -169,7 +169,9 @@ def test_init_from_refuses_what_it_cannot_change(tmp_path):
         assert change.partition("=")[0] in refusal(
             "train", f"init_from={tmp_path}", change, f"run_dir={tmp_path / 'run'}"
         )
-    assert "data.seq_len is missing" in refusal("train", "experiment=extend", f"init_from={tmp_path}")
+    assert "set data.seq_len above the model's own 256" in refusal(
+        "train", "experiment=extend", f"init_from={tmp_path}"
+    )
 
 
 def test_a_run_is_extended_as_a_new_run_on_its_own_data(tmp_path, corpus):
@@ -229,7 +231,8 @@ def test_a_dense_export_loads_without_us(exported, tmp_path):
     program = f"""if True:
         import sys, torch, transformers
         sys.modules["skimlm"] = None
-        model, tokenizer = (kind.from_pretrained("{export}") for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer))
+        model = transformers.AutoModelForCausalLM.from_pretrained("{export}")
+        tokenizer = transformers.AutoTokenizer.from_pretrained("{export}")
         torch.save(model(**tokenizer("naïve 漢 text", return_tensors="pt")).logits, "logits.pt")
     """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
@@ -268,7 +271,8 @@ def test_generate_in_transformers_gives_our_tokens(exported, attention):
 def test_the_harness_has_our_log_likelihoods(exported, tmp_path, which):
     pytest.importorskip("lm_eval")
     examples = [
-        {"question": prose(3 + 6 * i, i)[:110].strip(), "choices": ["yes", "not at all"], "answer": i % 2} for i in range(5)
+        {"question": prose(3 + 6 * i, i)[:110].strip(), "choices": ["yes", "not at all"], "answer": i % 2}
+        for i in range(5)
     ]
     (tmp_path / "examples.jsonl").write_text("\n".join(map(json.dumps, examples)))
     task = dict(

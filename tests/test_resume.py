@@ -145,7 +145,10 @@ def test_other_accumulation_changes_only_the_rounding(halfway, unbroken):
 
 def test_overrides_that_cannot_apply_are_refused_by_name(halfway):
     before = snapshot(halfway)
-    for override in "model.dim=64 model=tiny attention=dense attention.window=8 block_sizes=paper seed=1 optimizer=muon data.tokenizer=gpt2 data.seq_len=64 data.max_tokens=9000 trainer.max_steps=2 +optimizer.x=1".split():
+    overrides = """model.dim=64 model=tiny attention=dense attention.window=8 block_sizes=paper seed=1 optimizer=muon
+        data.tokenizer=gpt2 data.seq_len=64 data.max_tokens=9000 trainer.max_steps=2
+        +optimizer.x=1 pattern=[nsa,dense]"""
+    for override in overrides.split():
         assert override.partition("=")[0].lstrip("+").replace("block_sizes", "attention") in refusal(
             "train", f"resume={halfway}", override
         )

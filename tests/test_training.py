@@ -169,9 +169,10 @@ def test_a_small_model_at_8k_tokens_follows_the_reference_on_a_gpu(attention, tm
 
 @pytest.mark.parametrize(
     "change",
-    "seed=1 optimizer=muon optimizer.lr=0.01 optimizer.betas=[0.5,0.9] optimizer.weight_decay=0 optimizer.clip_norm=null "
-    "optimizer.schedule=wsd optimizer.warmup_fraction=0.5 optimizer.final_lr_fraction=0.5 trainer.precision=bf16 "
-    "data.seq_len=64 data.batch_tokens=256 data.max_tokens=9000 data.min_document_chars=9000 data.needles.fraction=1".split(),
+    """seed=1 optimizer=muon optimizer.lr=0.01 optimizer.betas=[0.5,0.9] optimizer.weight_decay=0 trainer.precision=bf16
+    optimizer.clip_norm=null optimizer.schedule=wsd optimizer.warmup_fraction=0.5 optimizer.final_lr_fraction=0.5
+    data.seq_len=64 data.batch_tokens=256 data.max_tokens=9000 data.min_document_chars=9000 data.needles.fraction=1
+    """.split(),
 )
 def test_a_setting_changes_the_result(finished, tmp_path, change):
     train(tmp_path, change)
@@ -273,7 +274,7 @@ def test_every_config_composes():
         needs = {
             "files": ["data.path=x"],
             "hub": ["data.path=x"],
-            "extend": ["init_from=x", "data.seq_len=8", "model.rope_scaling.kind=none"],
+            "extend": ["model.rope_scaling.kind=none"],
         }
         extra = needs.get(path.stem, [])
         assert flatten(compose(f"{path.parent.name}={path.stem}", *extra).plain())

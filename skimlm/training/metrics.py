@@ -84,16 +84,15 @@ class Metrics:
             self._bar.update(len(rows))
         if "val/loss" in last:
             self.say(
-                f"step {last['step']}: validation loss {last['val/loss']:.4f}, {last['val/bits_per_byte']:.3f} bits per byte"
+                f"step {last['step']}: validation loss {last['val/loss']:.4f}, "
+                f"{last['val/bits_per_byte']:.3f} bits per byte"
             )
         if self.nonfinite_steps >= MAX_NONFINITE_STEPS:
             raise self.diverged()
 
     def diverged(self) -> UserError:
         since = self.module.step - max(self.nonfinite_steps - 1, 0)
-        return UserError(
-            f"training diverged: it has not been finite since step {since}; lower optimizer.lr, and resume or start again"
-        )
+        return UserError(f"training diverged: it has not been finite since step {since}; lower optimizer.lr and resume")
 
     def say(self, message: str) -> None:
         if self.writes:

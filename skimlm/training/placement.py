@@ -51,7 +51,8 @@ class Placement:
         devices = per_node * trainer.nodes
         if started not in (None, devices):
             raise UserError(
-                f"{started} processes were started, but the run has {devices} devices: set trainer=ddp and trainer.nodes"
+                f"{started} processes were started, but the run has {devices} devices: "
+                "set trainer=ddp and trainer.nodes"
             )
         if data.batch_size % devices:
             raise UserError(

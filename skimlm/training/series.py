@@ -16,7 +16,7 @@ from skimlm.training.stopping import STOP_SIGNALS
 
 
 def matching_mlp_dims(configs: dict[str, RunConfig], trust_code: bool) -> dict[str, int]:
-    """The MLP widths, in steps of 8, that bring every model nearest to the smallest. Refuses any that cannot be built."""
+    """MLP widths, in steps of 8, that bring each model nearest the smallest. Refuses any that cannot be built."""
     with torch.device("meta"):
         models = {name: build_model(c.model, c.attention, 1, trust_code=trust_code) for name, c in configs.items()}
     smallest, widths = min(map(parameter_count, models.values())), {}

@@ -28,7 +28,9 @@ def inherit(settings: dict[str, Any], typed: Mapping[str, Any], source: Trained)
             raise UserError(f"{key}={value} cannot apply, because init_from brings its own {known.get(key)}: drop it")
     if "model.rope_scaling.kind" in typed and (scaling := settings["model"]["rope_scaling"])["kind"] != "none":
         length = scaling["original_length"] = scaling["original_length"] or source.length
-        scaling["factor"] = typed.get("model.rope_scaling.factor") or max(settings["data"]["seq_len"] / length, 1)
+        scaling["factor"] = typed.get("model.rope_scaling.factor") or settings["data"]["seq_len"] / length
+        if "model.rope_scaling.factor" not in typed and scaling["factor"] <= 1:
+            raise UserError(f"there is nothing to extend: set data.seq_len above the model's own {length:,}")
 
     if "attention._target_" not in typed:
         changes = {key.partition(".")[2]: x for key, x in typed.items() if key.startswith("attention.")}

@@ -36,7 +36,8 @@ def opening(module: LanguageModel) -> str:
         *(("data", line) for line in module.mixture.describe(config.run_tokens)),
         (
             "tokens",
-            f"{config.run_tokens:,}: {config.trainer.max_steps:,} steps of {config.data.batch_size} × {config.data.seq_len:,}{passes}",
+            f"{config.run_tokens:,}: {config.trainer.max_steps:,} steps "
+            f"of {config.data.batch_size} × {config.data.seq_len:,}{passes}",
         ),
     ]
     if plan.checkpoint:

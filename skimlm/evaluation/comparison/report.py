@@ -47,7 +47,8 @@ def compare(runs: list[Run], grid_changes: dict[str, Any], loading: dict[str, An
         _tag("h1", f"Comparing {', '.join(entry.name for entry in best)}"),
         _tag(
             "p",
-            f"{first.rows[-1]['tokens']:,} tokens of {corpus}, in sequences of {length:,}, on {first.about['hardware']}.",
+            f"{first.rows[-1]['tokens']:,} tokens of {corpus}, in sequences of {length:,}, "
+            f"on {first.about['hardware']}.",
         ),
         _list(verdicts),
         _table(tables["summary"]),
