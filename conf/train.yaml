@@ -45,16 +45,16 @@ data:
   mix: []  # several weighted sources, as in [{path:a,weight:3},{source:hub,path:b}]
   tokenizer: bytes  # or a transformers tokenizer's hub name or folder
   max_tokens: null  # read no more than this; default: everything for files, and what the run needs for the hub
-  seq_len: 512
+  seq_len: 1024
   batch_tokens: 4096  # in one optimizer step, over all devices; rounded down to whole sequences
   mask_documents: false  # keep attention within each document
   workers: 0
   needles:  # teach the model to find needles
     fraction: 0.0  # of the sequences
-    tasks: [single, multi_key, multi_key]  # a task that is listed twice is drawn twice as often
-    answer_weight: 5.0  # of an answer's tokens in the loss
+    tasks: [multi_key]  # a task that is listed twice is drawn twice as often
+    answer_weight: 20.0  # of an answer's tokens in the loss
     start_length: 96  # puzzles grow from this many tokens to data.seq_len
-    curriculum_fraction: 0.6  # over this share of the steps
+    curriculum_fraction: 0.3  # over this share of the steps
 
 optimizer:
   lr: 3.0e-3  # with init_from, default: 1e-4, or 1e-3 with only_new

@@ -14,6 +14,7 @@ from skimlm.model.attention.base import Attention, Context, Insight, RMSNorm
 from skimlm.model.cache import Buffers, Cache
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Backend, Layout
+from skimlm.model.rope import Rope
 
 
 class SwiGLU(nn.Module):
@@ -127,9 +128,8 @@ class Decoder(nn.Module):
             layout = (
                 Layout.plain(batch, tokens, tokens, ids.device) if boundaries is None else Layout.packed(boundaries)
             )
-        return Context(
-            layout, self.rope, self.rope.at(layout.positions, self.head.weight.dtype), self.backend, insights
-        )
+        rope = Rope(self.config, ids.device)
+        return Context(layout, rope, rope.at(layout.positions, self.head.weight.dtype), self.backend, insights)
 
     @torch.no_grad()
     def _init_weights(self, seed: int) -> None:

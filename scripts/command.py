@@ -56,10 +56,10 @@ def _one_line_errors(name: str) -> Iterator[None]:
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (UserError, OSError) as error:
-        _fail(str(error))
     except (HydraException, OmegaConfBaseException) as error:
         _fail(_explain(error, name))
+    except (UserError, OSError) as error:
+        _fail(str(error))
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -45,9 +45,7 @@ class RunFolder:
         try:
             config = yaml.safe_load(self.config_file.read_bytes())
         except yaml.YAMLError as error:
-            raise UserError(
-                f"{self.config_file} is not YAML ({first_line(error)}): use resume=, which rewrites it"
-            ) from None
+            raise UserError(f"{self.config_file} is not YAML ({first_line(error)}): mend it") from None
         return config if isinstance(config, dict) else {}
 
     def write_config(self, config: Mapping[str, Any]) -> None:

@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 def progress_bar(description: str, total: float, **options: Any) -> "tqdm[Any]":
     """Quick work shows none, and a log file gets a line now and then."""
-    pause = 0.2 if sys.stderr.isatty() else 30
-    options = {"bar_format": "{l_bar}{bar}| {elapsed}<{remaining}{postfix}", "leave": False, "delay": pause, **options}
+    pause = 0.2 if sys.stderr.isatty() else 10
+    options = {"bar_format": "{l_bar}{bar}| {elapsed}<{remaining}{postfix}", "leave": False, "delay": 1, **options}
     return tqdm(desc=description, total=total, mininterval=pause, maxinterval=60, dynamic_ncols=True, **options)
 
 

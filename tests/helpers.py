@@ -20,7 +20,7 @@ from skimlm.scripts.compare import run_config
 ROOT = Path(__file__).parents[1]
 ATTENTIONS = sorted(path.stem for path in (ROOT / "conf/attention").glob("*.yaml"))
 SMALL_SHAPE = ["model.dim=32", "model.heads=4", "model.kv_heads=2", "model.head_dim=8", "model.mlp_dim=48"]
-QUICK = [*SMALL_SHAPE, "data.seq_len=128", "data.batch_tokens=512", "data.validation_chars=1500", "trainer.max_steps=6"]
+QUICK = [*SMALL_SHAPE, "data.seq_len=192", "data.batch_tokens=768", "data.validation_chars=1500", "trainer.max_steps=6"]
 QUICK += ["trainer.accelerator=cpu", "trainer.validate_every_n_steps=3", "checkpoint.every_n_steps=2"]
 each_attention = pytest.mark.parametrize("attention", ATTENTIONS)
 

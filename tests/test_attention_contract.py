@@ -22,7 +22,7 @@ from tests.helpers import (
 
 pytestmark = each_attention
 
-LENGTH = 170  # past the 96 tokens at which tiny NSA begins to choose, and five of tiny SBLA's blocks
+LENGTH = 170  # past the 128 tokens at which tiny NSA begins to choose, and five of tiny SBLA's blocks
 TOLERANCE = {"reference": 1e-10, "fused": 1e-4}
 
 
@@ -85,7 +85,7 @@ def test_fused_chunks_give_the_reference_pass(attention, capacity):
 @each_backend
 def test_packed_documents_give_the_outputs_and_gradients_of_each_alone(attention, backend):
     model, _ = small_model(attention, *sized_for(backend), backend=backend)
-    lengths = [1, 31, 781, 1267] if backend == "reference" else [1, 31, 141, 67]
+    lengths = [1, 31, 781, 1267] if backend == "reference" else [1, 31, 171, 37]
     ids = random_ids(1, sum(lengths))
     packed = model(ids, boundaries=boundaries_of(lengths))
     model.backend = "reference"
@@ -99,7 +99,7 @@ def test_packed_documents_give_the_outputs_and_gradients_of_each_alone(attention
 @pytest.mark.parametrize("sizes", [[1] * LENGTH, [50, 3, 64, 53]], ids=["tokens", "chunks"])
 def test_documents_may_start_inside_a_cache(attention, sizes):
     model, _ = small_model(attention)
-    ids, boundaries = random_ids(2, LENGTH), boundaries_of([37, 2, 131], [110, 60])
+    ids, boundaries = random_ids(2, LENGTH), boundaries_of([17, 2, 151], [150, 20])
     assert_close(
         through_cache(model, ids, sizes, model.new_cache(), boundaries), model(ids, boundaries=boundaries), 1e-10
     )
@@ -155,6 +155,14 @@ def test_a_decoding_step_replays_in_a_cuda_graph(attention):
     assert_close(torch.cat(outs, 1), model(ids)[:, 120:], 1e-4)
 
 
+@needs_gpu
+@needs_triton
+def test_generation_under_a_graph_gives_the_reference_tokens(attention):
+    prompts = [random_ids(length, seed=length).tolist() for length in (150, 31)]
+    fused, reference = (small_model(attention, backend=name)[0] for name in ("fused", "reference"))
+    assert generate(fused, prompts, 20) == generate(reference, prompts, 20)
+
+
 @each_backend
 def test_one_token_gives_every_parameter_a_finite_gradient(attention, backend):
     """DDP fails on a parameter that gets none."""
@@ -188,10 +196,10 @@ def test_bfloat16_stays_near_float32_in_training_and_decoding(attention, mode):
 def test_the_fused_model_compiles_to_one_graph_for_any_documents(attention):
     torch._dynamo.reset()
     model, _ = small_model(attention, *sized_for("fused"), backend="fused")
-    compiled, ids = torch.compile(model, fullgraph=True, backend="aot_eager"), random_ids(1, 120)
-    compiled(ids, boundaries=boundaries_of([120]))
+    compiled, ids = torch.compile(model, fullgraph=True, backend="aot_eager"), random_ids(1, 150)
+    compiled(ids, boundaries=boundaries_of([150]))
     with torch._dynamo.config.patch(error_on_recompile=True):
-        outs = [run(ids, boundaries=boundaries_of([7, 113])) for run in (compiled, model)]
+        outs = [run(ids, boundaries=boundaries_of([7, 143])) for run in (compiled, model)]
     for a, b in zip(*(torch.autograd.grad(out.square().mean(), list(model.parameters())) for out in outs), strict=True):
         assert_close(a, b, 1e-5)
 

@@ -136,7 +136,7 @@ def test_tuning_saves_tiles_that_later_launches_use(tmp_path, monkeypatch):
 
     faster, like = tiles.Tile(64, 16, 4, 2), torch.empty(0, device=DEVICE)
     monkeypatch.setenv("SKIMLM_CACHE", str(tmp_path))
-    monkeypatch.setattr(tuning, "LENGTH", 110)
+    monkeypatch.setattr(tuning, "LENGTH", 150)
     monkeypatch.setattr(
         tiles,
         "CANDIDATES",

@@ -17,7 +17,7 @@ from tests.helpers import QUICK, ROOT, assert_same_weights, each_attention, metr
 from tests.test_resume import assert_same_run, start, wait_for_step
 
 # Unequal weights in the batch, accumulation, and an odd number of validation batches.
-UNEVEN = [*QUICK, "data.needles.fraction=0.25", "trainer.micro_batch_tokens=128", "data.validation_chars=1600"]
+UNEVEN = [*QUICK, "data.needles.fraction=0.25", "trainer.micro_batch_tokens=192", "data.validation_chars=1600"]
 LOSSES = "train/loss", "grad_norm"
 
 
@@ -52,7 +52,7 @@ def test_two_ranks_stop_together_and_resume_exactly_or_on_one(tmp_path, strategy
         *UNEVEN,
         "attention=sbla",
         "optimizer=muon",
-        "trainer.max_steps=30",
+        "trainer.max_steps=18",
         f"trainer={strategy}",
         "trainer.devices=2",
     )

@@ -125,7 +125,7 @@ QUIET = "data=hub", "data.path=mock/texts", "data.name=quiet", "data.validation_
 
 
 def test_a_run_downloads_only_what_it_needs_and_resumes_offline(hub, tmp_path):
-    assert "3,201 training" in train(tmp_path / "run", *QUIET)
+    assert "4,801 training" in train(tmp_path / "run", *QUIET)
     assert hub.fetched == {"README.md", "quiet/train-0.parquet"}
     hub.drops, hub.fetched = set(FILES), set()
     assert "REPEATS" in succeeds("train", f"resume={tmp_path / 'run'}", "trainer.max_steps=12")

@@ -4,11 +4,9 @@ import pytest
 import torch
 
 from skimlm.errors import UserError
-from skimlm.model.attention.base import Context
 from skimlm.model.build import build_model
 from skimlm.model.cache import Buffers
 from skimlm.model.generation import Sampling, generate
-from skimlm.model.ops import Layout
 from skimlm.model.work import parameter_count, training_flops_per_token, work_against_dense
 from tests import oracle
 from tests.helpers import ATTENTIONS, DEVICE, assert_close, compose, each_backend, random_ids, small_model
@@ -32,9 +30,9 @@ def test_a_layer_matches_its_equations(variant, backend):
     layer, exact_layer = next(model.attentions()), next(exact.cpu().attentions())
     x = torch.randn(150, 32, dtype=torch.float64, requires_grad=True)
     want = oracle.LAYERS[variant[0]](exact_layer, x, config.model, config.attention)
-    layout, dtype = Layout.plain(1, 150, 150, model.device), model.head.weight.dtype
-    context = Context(layout, model.rope, model.rope.at(layout.positions, dtype), backend, None)
-    got = layer(x[None].to(DEVICE, dtype), context, Buffers())[0]
+    got = layer(x[None].to(DEVICE, model.head.weight.dtype), model.context(random_ids(1, 150), None, None), Buffers())[
+        0
+    ]
     tolerance, dout = 1e-10 if backend == "reference" else 3e-5, torch.randn_like(want)
     assert_close(got, want, tolerance)
     gradients = (
@@ -93,9 +91,12 @@ def test_every_setting_changes_the_result(attention):
 
 def test_rotations_survive_casting_the_model():
     model, _ = small_model("dense", dtype=torch.bfloat16)
-    x, positions = torch.randn(1, 1, 2, 8).bfloat16(), torch.tensor([[65_535]])
-    want = oracle.rope(x[0].double(), [65_535], 10_000.0)
-    assert ((model.rope.at(positions, x.dtype)(x)[0] - want).abs() <= want.abs() * 2**-8).all()
+    x, rotate = (
+        torch.randn(1, 65_536, 2, 8).to(DEVICE, torch.bfloat16),
+        model.context(random_ids(1, 65_536), None, None).rotate,
+    )
+    want = oracle.rope(x[0, -1:].double().cpu(), [65_535], 10_000.0)
+    assert ((rotate(x)[0, -1:].cpu() - want).abs() <= want.abs() * 2**-8).all()
 
 
 def test_a_fresh_compressed_key_is_the_mean_of_the_rotated_keys(monkeypatch):

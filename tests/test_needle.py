@@ -201,7 +201,7 @@ def test_the_command_writes_results_and_pictures(trained):
     output = succeeds("needle", f"checkpoint={trained}", f"tasks=[{','.join(TASKS)}]")
     found = cells(trained / "needle")
     assert len(found) == 30 and "experiment=needle teaches it" in output
-    assert {(x["length"], x["past_training_length"]) for x in found} == {(64, False), (128, False), (256, True)}
+    assert {(x["length"], x["past_training_length"]) for x in found} == {(96, False), (192, False), (384, True)}
     assert {x["within_window_reach"] for x in found} == {False, True} and set(found[0]["selected_by_layer"]) == {
         "0",
         "1",

@@ -1,5 +1,7 @@
 """Both back ends against the float64 oracle."""
 
+import re
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 from skimlm.errors import UserError
 from skimlm.model.ops import Band, Blocks, Layout, band_attention, dense_attention, nsa_attention, select_blocks, tiling
+from skimlm.model.ops.backend import describe_backend
 from tests import oracle
 from tests.helpers import DEVICE, assert_close, boundaries_of, each_backend, needs_gpu, needs_triton, with_gradients
 
@@ -331,6 +334,31 @@ def test_bad_tensors_are_refused():
         nsa()(q.half(), k_cmp, v_cmp, *rest)
     with pytest.raises(UserError, match="gates must"):
         nsa()(q, k_cmp, v_cmp, *rest[:-1], rest[-1][..., :2])
+
+
+@needs_triton
+def test_float32_products_are_ieee_unless_tf32_is_allowed():
+    from skimlm.model.ops.kernels.launch import shape_of
+
+    q, _, v, *_ = nsa_inputs(40)
+    assert shape_of(q, v).precision == "ieee"
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert shape_of(q, v).precision == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("capability", "deterministic", "reason"), [((7, 5), False, "older"), ((9, 0), True, "deterministic")]
+)
+def test_auto_says_why_a_gpu_gets_the_pytorch_path(monkeypatch, capability, deterministic, reason):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: deterministic)
+    assert re.match(f"reference .*{reason}", describe_backend("auto", torch.device("cuda")))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    assert describe_backend("auto", torch.device("cuda")).startswith("reference" if deterministic else "fused")
 
 
 def test_fused_raises_where_it_cannot_run(monkeypatch):

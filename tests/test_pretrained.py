@@ -181,11 +181,11 @@ def test_a_run_is_extended_as_a_new_run_on_its_own_data(tmp_path, corpus):
         *FINE_TUNE,
         "experiment=extend",
         f"init_from={tmp_path / 'short'}",
-        "data.seq_len=512",
+        "data.seq_len=768",
         f"run_dir={tmp_path / 'long'}",
     )
     short, long = (find_checkpoint(tmp_path / name) for name in ("short", "long"))
-    assert long.config["model"]["rope_scaling"].items() >= {"kind": "yarn", "factor": 4, "original_length": 128}.items()
+    assert long.config["model"]["rope_scaling"].items() >= {"kind": "yarn", "factor": 4, "original_length": 192}.items()
     assert (long.config["attention"], long.data_fingerprint) == (short.config["attention"], short.data_fingerprint)
     assert long.wandb_run_id != short.wandb_run_id and metrics(tmp_path / "long", "step")[0] == [1]
     assert_same_weights(tmp_path / "long", tmp_path / "short", 1e-3)

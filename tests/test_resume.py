@@ -76,7 +76,7 @@ def halfway(tmp_path):
 @each_attention
 @pytest.mark.parametrize(
     "extra",
-    [[], ["optimizer=muon", "trainer.micro_batch_tokens=256", "data.workers=1", "data.needles.fraction=0.5"]],
+    [[], ["optimizer=muon", "trainer.micro_batch_tokens=384", "data.workers=1", "data.needles.fraction=0.5"]],
     ids=["plain", "everything"],
 )
 def test_a_run_stopped_twice_equals_an_unbroken_one(tmp_path, attention, extra):
@@ -138,8 +138,16 @@ def test_overrides_are_applied_and_remembered(halfway):
     assert metrics(halfway, "lr")[-1] == [0.003]
 
 
+def test_overrides_outlive_a_kill_before_the_next_checkpoint(halfway, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(LanguageModel, "training_step", lambda *_: 1 / 0)
+        run("train", f"resume={halfway}", "trainer.max_steps=8")
+    succeeds("train", f"resume={halfway}")
+    assert len(metrics(halfway)) == 8
+
+
 def test_other_accumulation_changes_only_the_rounding(halfway, unbroken):
-    succeeds("train", f"resume={halfway}", "trainer.micro_batch_tokens=128")
+    succeeds("train", f"resume={halfway}", "trainer.micro_batch_tokens=192")
     assert_same_weights(halfway, unbroken, 1e-5)
 
 

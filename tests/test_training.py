@@ -58,16 +58,16 @@ def test_a_run_opens_with_a_summary_and_leaves_its_files(finished):
         "parameters",
         "of dense attention's query-key pairs",
         "reference (PyTorch)",
-        "3,072: 6 steps",
+        "4,608: 6 steps",
         "A sample",
     ):
         assert part in output
     assert f"scripts/needle.py checkpoint={folder}" in output
     assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
-    assert yaml.safe_load((folder / "config.yaml").read_text())["attention"]["select_count"] == 6
+    assert yaml.safe_load((folder / "config.yaml").read_text())["attention"]["select_count"] == 8
     rows = metrics(folder)
     assert [(row["step"], row["tokens"], "val/loss" in row) for row in rows] == [
-        (i, 512 * i, i % 3 == 0) for i in range(1, 7)
+        (i, 768 * i, i % 3 == 0) for i in range(1, 7)
     ]
     assert {
         "train/loss",
@@ -119,14 +119,14 @@ def test_on_random_tokens_the_held_out_loss_stays_at_ln_v(attention, tmp_path):
 
 
 def test_accumulation_gives_one_batchs_gradient_under_unequal_weights(tmp_path):
-    for tokens in (512, 128):
+    for tokens in (768, 192):
         train(
             tmp_path / str(tokens),
             f"trainer.micro_batch_tokens={tokens}",
             "data.needles.fraction=0.25",
             "attention=dense",
         )
-    whole, split = (metrics(tmp_path / name, "train/loss", "grad_norm") for name in ("512", "128"))
+    whole, split = (metrics(tmp_path / name, "train/loss", "grad_norm") for name in ("768", "192"))
     assert np.allclose(whole, split, rtol=1e-5)
 
 
@@ -134,7 +134,7 @@ def test_accumulation_gives_one_batchs_gradient_under_unequal_weights(tmp_path):
 def test_the_fused_loss_follows_the_reference(tmp_path):
     short = [
         "trainer.max_steps=3",
-        "data.batch_tokens=128",
+        "data.batch_tokens=192",
         "model.layers=1",
         "data.validation_chars=100",
         "model.kv_heads=1",
@@ -223,7 +223,7 @@ def test_a_compiled_run_has_no_break_or_recompile_and_the_same_loss(tmp_path, at
         "data=files",
         f"data.path={corpus}",
         "data.mask_documents=true",
-        "data.batch_tokens=128",
+        "data.batch_tokens=192",
     )
     common += (
         "trainer.max_steps=3",
@@ -309,7 +309,7 @@ def test_every_config_composes():
         ("data.tokenizer=./missing/folder", "cannot be loaded"),
         ("data.seq_len=64 data.needles.fraction=1", "does not fit in 64 tokens"),
         ("needle.every_n_steps=2 needle.lengths=[8]", "more than the length 8"),
-        ("trainer.devices=3", "multiple of 384"),
+        ("trainer.devices=3", "multiple of 576"),
         ("resume=nowhere", "nowhere does not exist"),
         ("resume=.", "holds no checkpoint"),
         ("run_dir=/dev/null/run", "not a folder"),

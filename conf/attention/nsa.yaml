@@ -9,5 +9,5 @@ shared_kv: false  # one K and V projection for all three branches
 branches: [compressed, selected, window]  # the gate of any other is held at 0
 
 sizes:
-  tiny: {compress_block: 8, compress_stride: 4, select_block: 16, select_count: 6, window: 32}
+  tiny: {compress_block: 8, compress_stride: 4, select_block: 16, select_count: 8, window: 32}
   paper: {compress_block: 32, compress_stride: 16, select_block: 64, select_count: 16, window: 512}

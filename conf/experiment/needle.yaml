@@ -1,12 +1,16 @@
 # @package _global_
-# Teaches the tiny model to find needles, in a few minutes on two CPU cores.
+# Teaches the tiny model to find needles, in about five minutes on two CPU cores.
 defaults:
   - override /optimizer: muon
 
+model:
+  mlp_dim: 192  # retrieval is the attention's work, and a narrow MLP buys more steps
+  rope_theta: 1.0e6  # leaves more of each head free to match by content at any distance
 data:
   seq_len: 256
   batch_tokens: 2048
   needles: {fraction: 1.0}
-trainer: {max_steps: 2000, validate_every_n_steps: 250}
-checkpoint: {every_n_steps: 250}
+optimizer: {schedule: wsd}
+trainer: {max_steps: 2200, validate_every_n_steps: 440}
+checkpoint: {every_n_steps: 440}
 needle: {tasks: [single, multi_key], samples: 64}

@@ -1,6 +1,7 @@
 """A row of metrics for every step: to `metrics.jsonl`, wandb and the progress bar."""
 
 import math
+import sys
 import time
 
 import torch
@@ -37,6 +38,8 @@ class Metrics:
             initial=module.step,
             unit="step",
             bar_format=None,
+            leave=True,
+            delay=0,
             disable=not self.writes,
         )
         self.restart_clock()
@@ -97,6 +100,7 @@ class Metrics:
     def say(self, message: str) -> None:
         if self.writes:
             self._bar.write(message)
+            sys.stdout.flush()
 
     def close(self) -> None:
         self._bar.close()

@@ -79,17 +79,20 @@ def plan_resume(source: Path, overrides: Mapping[str, Any], run_dir: Path | None
     """Continue in place. From any checkpoint but a run's newest, branch into a new folder and leave the run alone."""
     home, run_dir = run_of(source), run_dir or _chosen_folder()
     checkpoint = find_checkpoint(source)
-    config, step = _apply(checkpoint, overrides), checkpoint.global_step
+    step = checkpoint.global_step
     if home and (run_dir is None or run_dir.resolve() == home.resolve()):
-        held = _lock(RunFolder(home))
+        held = _lock(folder := RunFolder(home))
         if source.is_dir() or step == max(saved_steps(home), default=step):
-            return Plan(config, RunFolder(home), checkpoint, held=held)
+            # An earlier resume may have changed settings, and been killed before it saved.
+            pending = {key: new for key, (_, new) in differences(checkpoint.config, folder.read_config()).items()}
+            return Plan(_apply(checkpoint, pending | dict(overrides)), folder, checkpoint, held=held)
         if held:
             held.close()
         if run_dir:
             raise UserError(
                 f"{home} has checkpoints after step {step}, which would be overwritten: set another run_dir"
             )
+    config = _apply(checkpoint, overrides)
     name = home.resolve() if home else Path("runs", config.attention_name)
     plan = _enter(config, run_dir or unused(name.with_name(f"{name.name}-from-{step}")))
     if plan.checkpoint is None:
