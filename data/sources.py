@@ -139,7 +139,9 @@ class Files:
                 yield from self._saved_dataset(file)
             else:
                 with pa.OSFile(str(file)) as self._raw:
-                    yield from read_file(file, self._raw, self.source)
+                    texts = read_file(file, self._raw, self.source)
+                    yield next(texts, None)  # a file with no rows, as a failed export leaves, counts as one empty
+                    yield from texts
             self._finished_bytes += size
 
     def fraction_read(self) -> float:

@@ -44,7 +44,9 @@ class Trained:
         path = Path(name).expanduser()
         if (path / "config.json").is_file():
             return _from_transformers(str(path), trust_code)
-        if not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(path.parts[0]).exists():
+        # A mistyped path should fail at once, without asking the hub.
+        like_a_path = name.startswith("runs/") or name.endswith(".ckpt") or path.parent.exists()
+        if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not like_a_path:
             return _from_transformers(name, trust_code)
         return cls.of(find_checkpoint(path), trust_code, run_of(path))
 

@@ -26,6 +26,8 @@ def test_every_level_and_phase_is_timed(tmp_path):
         row["ms"] > 0 and row["peak_bytes"] > 0 and row["against_dense"] for row in ours
     )
     assert sum(row["kernel"] == "transformers" and "ms" in row for row in rows(tmp_path)) == 4
+    decoding = [row for row in ours if (row["level"], row["phase"], row["attention"]) == ("op", "decode", "dense")]
+    assert [round(row["tflops"] * row["ms"] * 1e9) for row in decoding] == [2 * 2 * 4 * 16 * n for n in (64, 160)]
     assert "dense (sdpa flash)" in output and "nsa at 160, by kernel" in output and (tmp_path / "time.png").exists()
 
 

@@ -1,7 +1,7 @@
 # @package _global_
 # Every speed goal, most important first, on an H100 or H200.
 tune: [16/4/64, 64/4/128]
-max_minutes: 5.5
+max_minutes: 5.0
 attentions: [dense, nsa]
 shapes: [16/4/64]
 levels: [op]

@@ -115,11 +115,12 @@ class Workload:
         """The middle layer's attention on its input, and what it has gradients for."""
         model, index = self.model, len(self.model.layers) // 2
         attention, x = list(model.attentions())[index], self._attention_input(index, phase)
+        filled = self.filled_cache if phase == "decode" else None  # now, so that its prefill is not part of the pass
         boundaries = None if phase in ("prefill", "decode") else self.boundaries
 
         @autocast(model.device, self.dtype)
         def forward() -> Tensor:
-            cache = self.filled_cache if phase == "decode" else model.new_cache() if phase == "prefill" else None
+            cache = model.new_cache() if phase == "prefill" else filled
             context = model.context(x[..., 0], boundaries, cache)
             return attention(x, context, cache.layers[index] if cache else Buffers())
 
