@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from skimlm.data.config import NeedleLessons
 from skimlm.data.lessons import Lessons
 from skimlm.data.puzzles import Question, draw_puzzle
+from skimlm.data.sources import builtin_prose
 from skimlm.data.tokenizer import ByteTokenizer, load_tokenizer
 from skimlm.errors import UserError
 from skimlm.evaluation.grid import Grid
@@ -163,6 +164,25 @@ def test_an_unmarked_cell_is_really_out_of_the_windows_reach():
         assert grid.score("single", 200, depth, reader(BYTES))["within_window_reach"] == reached
         outcomes.add(reached)
     assert outcomes == {False, True}
+
+
+def test_a_pretrained_model_solves_the_natural_task_through_transformers():
+    """This checks the task itself, with none of our model's code."""
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M"
+    try:
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError:
+        pytest.skip("the hub cannot be reached")
+
+    def answer(_, episodes, count):
+        ids = torch.from_numpy(np.stack([episode.ids[:200] for episode in episodes]))
+        new = theirs.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)[:, 200:]
+        return [Reply(row, 0) for row in new.tolist()]
+
+    grid = search(length=200, tokenizer=load_tokenizer(name), haystack=builtin_prose(), samples=8)
+    assert grid.score("single", 200, 0.25, answer)["accuracy"] >= 0.75
 
 
 def test_the_confidence_interval():

@@ -290,7 +290,7 @@ def test_released_checkpoints_still_open(attention, tmp_path):
     if not (folder / f"{attention}.ckpt").exists():
         pytest.skip("this attention is newer than the format")
     model, _ = skimlm.load(folder / f"{attention}.ckpt")
-    assert_close(model(torch.arange(120)[None])[0, -1], torch.load(folder / "logits.pt")[attention], 1e-5)
+    assert_close(model(torch.arange(200)[None])[0, -1], torch.load(folder / "logits.pt")[attention], 1e-5)
     settings = "data=files", f"data.path={folder / 'corpus.txt'}", "trainer.max_steps=3", f"run_dir={tmp_path}"
     assert "from step 2" in succeeds("train", f"resume={folder / attention}.ckpt", *settings)
 
