@@ -11,6 +11,7 @@ from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
 
 FULL_LENGTH_SHARE = 0.6
+TOKENS_PER_FACT, MOST_FACTS = 48, 16
 
 
 class Lessons:
@@ -46,10 +47,14 @@ class Lessons:
         boundaries[[edge for edge in edges[1:] if edge < self.seq_len]] = longest < self.seq_len
         for begin, end in pairwise(edges):
             task = rng.choice(self.config.tasks)
+            # A model that only ever meets three facts counts on it. More than three also train the selection harder.
+            most = min(max((end - begin) // TOKENS_PER_FACT, 3), MOST_FACTS)
+            puzzle = draw_puzzle(
+                task, "compact", rng, False, rng.choice([1, 3, most, most]) if task == "multi_key" else 3
+            )
             # Depths beyond the ends pile up on them, or needles right beside the question would hardly ever occur.
-            depths = [min(max(rng.uniform(-0.1, 1.1), 0), 1) for _ in range(3)]
+            depths = [min(max(rng.uniform(-0.1, 1.1), 0), 1) for _ in puzzle.facts]
             haystack = stretch(self.writer.filler, 0, end - begin) if task == "passkey" else tokens[begin:end]
-            puzzle = draw_puzzle(task, "compact", rng, held_out=False)
             episode = self.writer.write(puzzle, haystack, depths, end - begin, as_prompt=False)
             tokens[begin:end] = episode.ids
             for answer in episode.answers:

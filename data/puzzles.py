@@ -41,7 +41,7 @@ class Puzzle:
     questions: list[Question]
 
 
-def draw_puzzle(task: Task, wording: Wording, rng: Random, held_out: bool) -> Puzzle:
+def draw_puzzle(task: Task, wording: Wording, rng: Random, held_out: bool, facts: int = 3) -> Puzzle:
     """Keys and values are split by a hash, so none that is `held_out` for evaluation is ever trained on."""
 
     def draw(count: int, make: Callable[[], str]) -> list[str]:
@@ -56,7 +56,7 @@ def draw_puzzle(task: Task, wording: Wording, rng: Random, held_out: bool) -> Pu
             return "".join(rng.choices(string.ascii_lowercase, k=4))
         return f"the {rng.choice(COLOURS.split())} {rng.choice(ANIMALS.split())}"
 
-    count = 1 if task in ("single", "passkey") else 3
+    count = 1 if task in ("single", "passkey") else facts
     keys, values = draw(count, key), draw(count, lambda: str(rng.randrange(10_000, 100_000)))
     match task:
         case "passkey":
@@ -65,8 +65,8 @@ def draw_puzzle(task: Task, wording: Wording, rng: Random, held_out: bool) -> Pu
             return Puzzle([(keys[0], value) for value in values], [Question(keys[:1], values, ordered=False)])
         case "multi_query":
             return Puzzle(list(zip(keys, values, strict=True)), [Question(keys[:2], values[:2])])
-    facts = list(zip(keys, values, strict=True))
-    return Puzzle(facts, [Question([key], [value]) for key, value in facts])
+    pairs = list(zip(keys, values, strict=True))
+    return Puzzle(pairs, [Question([key], [value]) for key, value in pairs])
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,14 @@ import pytest
 from tests.helpers import ROOT
 
 # A module may import its own part and those that come before it.
-MODEL_ORDER = ["model.ops.geometry", "model.ops.kernels", "model.ops", "model.cache", "model.attention", "model.decoder"]
+MODEL_ORDER = [
+    "model.ops.geometry",
+    "model.ops.kernels",
+    "model.ops",
+    "model.cache",
+    "model.attention",
+    "model.decoder",
+]
 FORBIDDEN = {
     "model": ["skimlm.data", "skimlm.training", "skimlm.evaluation", "skimlm.scripts"],
     "data": ["skimlm.model", "skimlm.training", "skimlm.evaluation", "skimlm.scripts"],

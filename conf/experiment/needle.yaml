@@ -10,7 +10,7 @@ data:
   seq_len: 256
   batch_tokens: 2048
   needles: {fraction: 1.0}
-optimizer: {schedule: wsd}
-trainer: {max_steps: 2200, validate_every_n_steps: 440}
-checkpoint: {every_n_steps: 440}
+optimizer: {schedule: wsd, decay_fraction: 0.35, final_lr_fraction: 0.0}
+trainer: {max_steps: 2600, validate_every_n_steps: 520}
+checkpoint: {every_n_steps: 520}
 needle: {tasks: [single, multi_key], samples: 64}

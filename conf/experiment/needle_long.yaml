@@ -12,7 +12,7 @@ data:
   workers: 8  # an early batch holds a thousand short puzzles
   needles:
     fraction: 1.0
-    answer_weight: 2000.0  # a full-length puzzle has 15 answer tokens in 65,536
+    answer_weight: 2000.0  # a full-length puzzle has at most 80 answer tokens in 65,536
     start_length: 128
     curriculum_fraction: 0.7
 optimizer: {schedule: wsd}

@@ -61,6 +61,12 @@ def flat_cells(cells: list[Row]) -> list[Row]:
     ]
 
 
+def _by_layer(shares: list[float]) -> str:
+    if len(shares) <= 8:
+        return " ".join(f"{share:.2f}" for share in shares)
+    return f"mean {sum(shares) / len(shares):.2f}, best {max(shares):.2f}"
+
+
 def describe(cells: list[Row]) -> str:
     selects = bool(cells[0]["selected_by_layer"])
     header = ["task", "length", "depth", "accuracy", "95% interval", "log-prob", "needle's block selected, by layer"]
@@ -72,7 +78,7 @@ def describe(cells: list[Row]) -> str:
             f"{cell['accuracy']:.2f}",
             f"{cell['accuracy_low']:.2f} to {cell['accuracy_high']:.2f}",
             f"{cell['log_probability']:.2f}",
-            " ".join(f"{share:.2f}" for share in cell["selected_by_layer"].values()),
+            _by_layer(list(cell["selected_by_layer"].values())),
         ]
         for cell in cells
     ]
