@@ -14,7 +14,9 @@ if not __package__:  # run from a checkout that is not installed
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 
+from skimlm.errors import UserError
 from skimlm.scripts.command import resolved, run_command
 from skimlm.settings import Settings, differences, flatten
 from skimlm.training.config import RunConfig
@@ -55,6 +57,8 @@ def typed_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def train_command(settings: dict[str, Any]) -> None:
     launch = Launch.take_from(settings)
     run_dir = Path(launch.run_dir).expanduser() if launch.run_dir else None
+    if HydraConfig.get().mode == RunMode.MULTIRUN and settings["trainer"]["devices"] != 1:
+        raise UserError("every rank would start the whole sweep again: use one device, or a command for each run")
     if not (launch.resume or settings["init_from"]):
         RunConfig.parse(settings)  # a mistake then shows before torch loads
 
@@ -66,14 +70,11 @@ def train_command(settings: dict[str, Any]) -> None:
         plan = plan_resume(Path(launch.resume).expanduser(), typed_settings(settings), run_dir)
     elif settings["init_from"]:
         source = Trained.open(str(settings["init_from"]), launch.trust_code)
-        if not any(x.startswith(("block_sizes=", "model=")) for x in HydraConfig.get().overrides.task):
-            sized = hydra.compose("train", [*HydraConfig.get().overrides.task, f"block_sizes={source.block_sizes}"])
-            attention = resolved(sized)["attention"]
-        else:
-            attention = settings["attention"]
-        plan = plan_run(
-            RunConfig.parse(inherit(settings | {"attention": attention}, typed_settings(settings), source)), run_dir
-        )
+        overrides = list(HydraConfig.get().overrides.task)
+        # The source chooses the block sizes, unless the user does: the later override wins.
+        attention = resolved(hydra.compose("train", [f"block_sizes={source.block_sizes}", *overrides]))["attention"]
+        inherited = inherit(settings | {"attention": attention}, typed_settings(settings), source)
+        plan = plan_run(RunConfig.parse(inherited), run_dir)
         plan.source = source
     else:
         plan = plan_run(RunConfig.parse(settings), run_dir)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -32,10 +33,17 @@ class Context:
     insights: dict["Attention", Insight] | None  # if given, attentions that have something to show add to it
 
 
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """What a matrix product with x would run in."""
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        # Under autocast a head arrives in bf16, and must leave in the dtype of the values that it meets.
-        return F.rms_norm(x.to(self.weight.dtype), self.normalized_shape, self.weight, self.eps).to(x.dtype)
+        """Under autocast the result has its dtype, or each projection would make and keep a copy of its own."""
+        with torch.autocast(x.device.type, enabled=False):
+            normed = F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        return normed.to(compute_dtype(x))
 
 
 class Heads(nn.Module):

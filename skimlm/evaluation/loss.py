@@ -57,8 +57,7 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, step: Any) -> Tensor:
-        device, rows = hidden.device.type, _chunk_rows(head)
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+        rows, dtype = _chunk_rows(head), hidden.dtype
         loss, dhidden, dhead, cast = (
             weights.new_zeros(()),
             torch.empty_like(hidden),
@@ -66,7 +65,7 @@ class _HeadLoss(torch.autograd.Function):
             head.detach().to(dtype),
         )
         for x, y, w, dx in zip(*(t.split(rows) for t in (hidden.detach(), targets, weights, dhidden)), strict=True):
-            part, dx[:], dhead_part = step(x.to(dtype), cast, y, w)
+            part, dx[:], dhead_part = step(x, cast, y, w)
             loss, dhead = loss + part, dhead.add_(dhead_part)
         ctx.save_for_backward(dhidden, dhead)
         return loss

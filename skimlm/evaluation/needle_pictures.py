@@ -14,7 +14,7 @@ from skimlm.run_folder import Row
 
 LEGEND = "* past the training length    † within reach of the stacked windows alone"
 BINS = 128  # along the queries and the keys, in the picture of one prompt
-MOST_LAYERS = 6
+MOST_LAYERS = 4
 
 
 def draw_map(axes: Any, cells: list[Row], measure: str = "accuracy") -> Any:

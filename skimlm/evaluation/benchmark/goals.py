@@ -45,7 +45,7 @@ def judge(rows: list[Row]) -> str:
     short, long = (figure("ms", length, attention="sbla", phase="decode") for length in (8192, 65536))
     goals.append(("SBLA decoding at 8,192, over 65,536", ratio(short, long), 0.8))
     peak = figure("peak_bytes", 262144, level="layer")
-    goals.append(("12 GB, over a layer and its input at 262,144", ratio(12e9, peak and peak + 262144 * 1024 * 6), 1))
+    goals.append(("12 GB, over a layer and its input at 262,144", ratio(12e9, peak and peak + 262144 * 1024 * 4), 1))
     lines = [
         [
             name,

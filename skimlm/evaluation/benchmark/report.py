@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from skimlm.evaluation.benchmark.runner import OURS
-from skimlm.plots import picture
+from skimlm.plots import picture, short_number
 from skimlm.run_folder import Row
 from skimlm.terminal import table
 
@@ -83,6 +83,8 @@ def describe(rows: list[Row]) -> str:
 
 def draw(path: Path, rows: list[Row], title: str) -> bool:
     """A panel for each setting that has several lengths. Returns whether there was any."""
+    from matplotlib.ticker import LogLocator
+
     cases = [
         c for c in grouped((row for row in rows if "ms" in row), *SETTING).values() if len(grouped(c, "length")) > 1
     ]
@@ -104,8 +106,11 @@ def draw(path: Path, rows: list[Row], title: str) -> bool:
             lengths = sorted({row["length"] for row in case})
             axes.set_xticks(lengths, [f"{n // 1024}k" if n % 1024 == 0 else str(n) for n in lengths])
             axes.set_xticks([], minor=True)
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.yaxis.set_major_formatter(short_number)
+            axes.set_yticks([], minor=True)
             axes.set(xlabel="length (tokens)", ylabel="ms")
-            axes.set_title(_title(case[0]), fontsize=8)
+            axes.set_title(_title(case[0]), fontsize=9)
             axes.legend(fontsize=7)
         for axes in grid.flat[len(cases) :]:
             axes.set_axis_off()

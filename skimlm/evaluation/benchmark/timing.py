@@ -1,5 +1,6 @@
 """Clocks, memory and profiles, on a GPU or a CPU."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from typing import Any
 
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints two lines each time it runs
 
 MOST_RUNS = 100
 FLUSH_BYTES = 256 << 20  # more than any L2 cache

@@ -128,7 +128,7 @@ class Workload:
 
     def _attention_input(self, index: int, phase: Phase) -> Tensor:
         model, ids = self.model, self.ids[:1, -1:].repeat(self.decode_batch, 1) if phase == "decode" else self.ids
-        seen = [torch.randn(*ids.shape, model.config.dim, device=ids.device, dtype=model.head.weight.dtype)]
+        seen = [torch.randn(*ids.shape, model.config.dim, device=ids.device, dtype=self.dtype)]
         if not self.noise:
             attention = list(model.attentions())[index]
             with (
