@@ -47,11 +47,10 @@ class Lessons:
         boundaries[[edge for edge in edges[1:] if edge < self.seq_len]] = longest < self.seq_len
         for begin, end in pairwise(edges):
             task = rng.choice(self.config.tasks)
-            # A model that only ever meets three facts counts on it. More than three also train the selection harder.
-            most = min(max((end - begin) // TOKENS_PER_FACT, 3), MOST_FACTS)
-            puzzle = draw_puzzle(
-                task, "compact", rng, False, rng.choice([1, 3, most, most]) if task == "multi_key" else 3
-            )
+            # A model that only ever meets three facts counts on it, but lone ones too early let it ignore the keys.
+            most = min((end - begin) // TOKENS_PER_FACT, MOST_FACTS)
+            facts = rng.choice([1, 3, most, most]) if task == "multi_key" and most > 3 else 3
+            puzzle = draw_puzzle(task, "compact", rng, held_out=False, facts=facts)
             # Depths beyond the ends pile up on them, or needles right beside the question would hardly ever occur.
             depths = [min(max(rng.uniform(-0.1, 1.1), 0), 1) for _ in puzzle.facts]
             haystack = stretch(self.writer.filler, 0, end - begin) if task == "passkey" else tokens[begin:end]
