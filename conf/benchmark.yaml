@@ -12,7 +12,7 @@ batch: 1
 decode_batch: 16
 documents: 1  # packed into each row, with random lengths
 layers: 2  # of the model at `step`
-model: null  # a preset, such as small, in place of `shapes` and `layers`
+preset: null  # a model preset, such as small, in place of `shapes` and `layers`
 vocab_size: 257
 recompute: false
 inputs: random  # or text, which makes neighbouring tokens pick alike

@@ -69,7 +69,7 @@ optimizer:
   final_lr_fraction: 0.1
 
 trainer:
-  max_steps: 300
+  max_steps: 200
   max_minutes: null  # then save and stop, as on SIGTERM
   validate_every_n_steps: 100
   micro_batch_tokens: 32768  # the most in one pass on one device; a larger batch is accumulated

@@ -38,6 +38,7 @@ def test_packed_text_and_a_trained_model(tmp_path):
             "benchmark",
             *SMALL,
             "lengths=[200]",
+            "preset=tiny",
             "documents=3",
             "levels=[op]",
             "phases=[train]",

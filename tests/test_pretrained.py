@@ -170,7 +170,7 @@ def test_init_from_refuses_what_it_cannot_change(tmp_path):
             "train", f"init_from={tmp_path}", change, f"run_dir={tmp_path / 'run'}"
         )
     assert "set data.seq_len above the model's own 256" in refusal(
-        "train", "experiment=extend", f"init_from={tmp_path}"
+        "train", "experiment=extend", "data.seq_len=256", f"init_from={tmp_path}"
     )
 
 

@@ -221,7 +221,9 @@ def test_a_mix_follows_its_weights(corpus, tmp_path):
 
 
 def test_a_batch_depends_on_the_seed_and_step_alone(corpus):
-    data = compose("data=files", f"data.path={corpus}", "data.mask_documents=true", "data.needles.fraction=0.5").data
+    data = compose(
+        "data=files", f"data.path={corpus}", "data.seq_len=512", "data.mask_documents=true", "data.needles.fraction=0.5"
+    ).data
     whole, pieces = (TrainingBatches(Mixture(data, BYTES), data, BYTES, 0, 10, size) for size in (8, 2))
     pieces[30]
     for got, want in zip(zip(*(pieces[12 + i] for i in range(4)), strict=True), whole[3], strict=True):

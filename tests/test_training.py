@@ -390,7 +390,7 @@ def test_wandb_without_a_key_goes_offline_and_a_resume_keeps_its_run(tmp_path, m
     assert "logs offline" in train(folder, "logger=wandb")
     succeeds("train", f"resume={folder}", "trainer.max_steps=8")
     succeeds("needle", f"checkpoint={folder}", "samples=1", "depths=[0]", "lengths=[64]")
-    assert {run.name.rpartition("-")[2] for run in folder.glob("wandb/offline-run-*")} == {
+    assert {file.stem.removeprefix("run-") for file in folder.glob("wandb/offline-run-*/*.wandb")} == {
         json.loads((folder / "run.json").read_text())["wandb_run_id"]
     }
     history = wandb_history(folder, "train/loss")

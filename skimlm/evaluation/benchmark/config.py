@@ -23,7 +23,7 @@ class Sweep(Settings):
     decode_batch: PositiveInt
     documents: PositiveInt
     layers: PositiveInt
-    model: str | None
+    preset: str | None
     vocab_size: PositiveInt
     recompute: bool
     inputs: Literal["random", "text"]

@@ -72,7 +72,7 @@ class Runner:
     def _given_model(self, sweep: Sweep) -> ModelConfig | None:
         if self.trained:
             return self.trained.config
-        return ModelConfig(**preset_shape(sweep.model), **LLAMA_LIKE) if sweep.model else None
+        return ModelConfig(**preset_shape(sweep.preset), **LLAMA_LIKE) if sweep.preset else None
 
     def _own_shape(self, sweep: Sweep) -> list[str]:
         return [f"{given.heads}/{given.kv_heads}/{given.head_dim}"] if (given := self._given_model(sweep)) else []
