@@ -114,5 +114,5 @@ def draw(path: Path, rows: list[Row], title: str) -> bool:
             axes.legend(fontsize=7)
         for axes in grid.flat[len(cases) :]:
             axes.set_axis_off()
-        axes.figure.suptitle(title)
+        axes.figure.suptitle(title, fontsize=9, wrap=True)
     return True
