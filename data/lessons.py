@@ -47,7 +47,7 @@ class Lessons:
         boundaries[[edge for edge in edges[1:] if edge < self.seq_len]] = longest < self.seq_len
         for begin, end in pairwise(edges):
             task = rng.choice(self.config.tasks)
-            # A model that only ever meets three facts counts on it, but lone ones too early let it ignore the keys.
+            # A model that only ever meets three facts counts on it, so longer puzzles vary the number.
             most = min((end - begin) // TOKENS_PER_FACT, MOST_FACTS)
             facts = rng.choice([1, 3, most, most]) if task == "multi_key" and most > 3 else 3
             puzzle = draw_puzzle(task, "compact", rng, held_out=False, facts=facts)

@@ -1,5 +1,5 @@
 # @package _global_
-# Teaches the tiny model to find needles, in about five minutes on two CPU cores.
+# Teaches the tiny model to find needles, in minutes on a CPU. It does not succeed on every seed.
 defaults:
   - override /optimizer: muon
 
