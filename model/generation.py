@@ -70,7 +70,8 @@ def _graphed_step(model: Decoder, cache: Cache) -> Callable[[Tensor], Tensor]:
             return logits
         ids, first = tokens.clone(), model(tokens, cache=cache)
         cache.length -= 1  # capturing moves nothing on the device, so it must not count against the capacity
-        with torch.cuda.device(model.device), torch.cuda.graph(graph):
+        # The default stream for captures stays on the first device that the process used.
+        with torch.cuda.device(model.device), torch.cuda.graph(graph, stream=torch.cuda.Stream(model.device)):
             logits = model(ids, cache=cache)
         return first
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from skimlm.model.config import ModelConfig
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # torch 2.11 cannot trace the making of one that hashes its fields
 class Rotation:
     cos: Tensor
     signed_sin: Tensor
@@ -26,11 +26,18 @@ class Rope:
         self.magnitude, frequencies = config.rope_scaling.magnitude, _frequencies(config, device)
         self._signed = torch.cat([-frequencies, frequencies])  # the cosine ignores the sign
 
-    def at(self, positions: Tensor, dtype: torch.dtype, scaled: bool = True) -> Rotation:
-        """A vector that is rotated twice takes YaRN's magnitude only once."""
-        angles, magnitude = positions[..., None, None] * self._signed, self.magnitude if scaled else 1.0
-        dtype = torch.promote_types(dtype, torch.float32)
-        return Rotation((angles.cos() * magnitude).to(dtype), (angles.sin() * magnitude).to(dtype))
+    def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
+        angles, dtype = positions[..., None, None] * self._signed, torch.promote_types(dtype, torch.float32)
+        return Rotation((angles.cos() * self.magnitude).to(dtype), (angles.sin() * self.magnitude).to(dtype))
+
+    def within_block(self, size: int, dtype: torch.dtype) -> Rotation:
+        """The first of two rotations, so without YaRN's magnitude.
+
+        Its small angles need no float64, in which a compiled layer would take a cosine for every element.
+        """
+        signed = self._signed.to(torch.promote_types(dtype, torch.float32))
+        angles = torch.arange(size, device=signed.device)[:, None, None] * signed
+        return Rotation(angles.cos(), angles.sin())
 
 
 def _frequencies(config: ModelConfig, device: torch.device) -> Tensor:

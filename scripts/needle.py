@@ -46,7 +46,7 @@ def needle_command(settings: dict[str, Any]) -> None:
     if request.haystack:
         haystack = read_text(request.haystack, "haystack")
     elif folder and folder.validation_file.exists():
-        haystack = folder.validation_file.read_bytes().decode()
+        haystack = folder.read_validation()
     else:
         haystack = builtin_prose()
         print(

@@ -1,6 +1,7 @@
 """Which device and precision a command runs on, and what to record about them."""
 
 import platform
+import re
 import resource
 import shutil
 import subprocess
@@ -12,6 +13,19 @@ import torch
 
 import skimlm
 from skimlm.errors import UserError
+
+# TFLOP/s in bf16 without sparsity, from NVIDIA's data sheets. Lightning's table lacks the H200 and misreads others.
+PEAK_TFLOPS = {
+    r"B200": 2250,
+    r"H[12]00 NVL": 835,
+    r"H[18]00 PCIe": 756,
+    r"H[18]00( 80GB HBM3)?|H200|GH200 .*": 989,
+    r"A[18]00[- ].*(GB|PCIe)": 312,
+    r"L40S": 362,
+    r"L40": 181,
+    r"L4": 121,
+    r"GeForce RTX 4090": 165,
+}
 
 
 def pick_device(name: str) -> torch.device:
@@ -40,6 +54,12 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+
+
+def peak_flops(name: str, dtype: torch.dtype) -> float | None:
+    """None for a device that is not listed, and for a slice of one."""
+    known = (tflops * 1e12 for card, tflops in PEAK_TFLOPS.items() if re.fullmatch(f"NVIDIA ({card})", name))
+    return next(known, None) if dtype == torch.bfloat16 and "MIG" not in name else None
 
 
 def provenance(device: torch.device) -> dict[str, str | None]:

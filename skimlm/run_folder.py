@@ -54,6 +54,9 @@ class RunFolder:
     def read_about(self) -> dict[str, Any]:
         return json.loads(self.about_file.read_bytes()) if self.about_file.exists() else {}
 
+    def read_validation(self) -> str:
+        return self.validation_file.read_bytes().decode()  # as text, a carriage return would become a line feed
+
     def read_metrics(self) -> list[Row]:
         """A last line that a kill cut short is dropped."""
         text = self.metrics_file.read_text() if self.metrics_file.exists() else ""

@@ -5,12 +5,14 @@ import random
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import hydra
 import pytest
 import torch
+from packaging.version import Version
 
 from skimlm.checkpoint import find_checkpoint
 from skimlm.model.build import build_model
@@ -25,7 +27,11 @@ QUICK += ["trainer.accelerator=cpu", "trainer.validate_every_n_steps=3", "checkp
 each_attention = pytest.mark.parametrize("attention", ATTENTIONS)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
+needs_compiler = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
+needs_triton = pytest.mark.skipif(
+    find_spec("triton") is None or (DEVICE == "cpu" and Version(version("triton")) < Version("3.9")),
+    reason="the kernels need Triton and a GPU, or the interpreter of Triton 3.9",
+)
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 each_backend = pytest.mark.parametrize("backend", ["reference", pytest.param("fused", marks=needs_triton)])
 

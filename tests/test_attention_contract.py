@@ -69,7 +69,11 @@ def test_token_by_token_gives_the_full_pass_and_its_blocks(attention):
         steps, (hidden, insights) = [model.inspect(x, cache=cache) for x in ids.split(1, 1)], model.inspect(ids)
     assert_close(torch.cat([step[0] for step in steps], 1), hidden, 1e-10)
     for layer, insight in insights.items():
-        assert torch.equal(torch.cat([step[1][layer].blocks for step in steps], 1), insight.blocks)
+        for branch, gate in insight.gates.items():
+            assert_close(torch.cat([step[1][layer].gates[branch] for step in steps], 1), gate, 1e-10)
+        if insight.selection:
+            blocks = torch.cat([step[1][layer].selection.blocks for step in steps], 1)
+            assert torch.equal(blocks, insight.selection.blocks)
 
 
 @needs_triton

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from skimlm.evaluation.benchmark import goals, report, timing
-from skimlm.evaluation.benchmark.calls import Call
+from skimlm.evaluation.benchmark.calls import Call, Recorder
 from skimlm.evaluation.benchmark.peers import Rival
 from skimlm.model.ops import Band, Layout, band_attention, nsa_attention
 from tests.helpers import DEVICE, needs_triton, refusal, run, succeeds, train
@@ -17,6 +17,14 @@ SMALL = "block_sizes=tiny", "shapes=[2/1/16]", "seconds=1e-6", "decode_batch=2",
 
 def rows(folder):
     return json.loads((folder / "results.json").read_text())["rows"]
+
+
+def test_an_op_counts_the_same_work_however_its_arguments_are_passed():
+    x, layout, band = torch.randn(1, 64, 2, 16), Layout.plain(1, 64, 64, torch.device("cpu")), Band.window(8)
+    with Recorder(with_gradients=False) as recorder:
+        band_attention(x, x, x, band, layout=layout)
+        band_attention(x, k=x, v=x, band=band, layout=layout)
+    assert [call.forward_flops() for call in recorder.calls] == [band.pairs(64) * 2 * 4 * 16] * 2
 
 
 def test_every_level_and_phase_is_timed(tmp_path):

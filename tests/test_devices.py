@@ -13,6 +13,7 @@ import torch
 
 import skimlm
 from skimlm.checkpoint import find_checkpoint, saved_steps
+from skimlm.hardware import peak_flops
 from tests.helpers import QUICK, ROOT, assert_same_weights, each_attention, metrics, refusal, succeeds, train
 from tests.test_resume import assert_same_run, start, wait_for_step
 
@@ -128,3 +129,21 @@ def test_a_rank_that_dies_ends_the_job(tmp_path, rank):
     os.kill([process.pid, int(child)][rank], signal.SIGKILL)
     process.communicate(timeout=60)  # returns once both have closed the pipe
     assert process.returncode != 0
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H200", 989),
+        ("NVIDIA H100 NVL", 835),
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA A100 80GB PCIe", 312),
+        ("NVIDIA L40S", 362),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+    ],
+)
+def test_a_card_is_never_given_another_cards_peak(name, tflops):
+    assert peak_flops(name, torch.bfloat16) == (tflops and tflops * 1e12)
+    assert peak_flops(name, torch.float32) is None

@@ -9,9 +9,9 @@ from functools import cache
 
 import pytest
 
-from tests.helpers import ROOT, needs_gpu, needs_triton
+from tests.helpers import ROOT, needs_compiler, needs_gpu
 
-pytestmark = needs_triton
+pytestmark = needs_compiler
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 MATRIX_KERNELS = {

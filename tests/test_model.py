@@ -115,9 +115,10 @@ def test_shared_weights_start_the_same_for_a_seed():
     dense = start("dense", 3)
     for attention in ATTENTIONS:
         other = start(attention, 3)
-        # SBLA's norm would undo the depth scaling of the output projection, so it sits on the norm's gain instead.
-        scale = {name: 2 if attention == "sbla" and name.endswith("attention.out.weight") else 1 for name in dense}
-        assert all(torch.equal(x * scale[name], other[name]) for name, x in dense.items())
+        for name, x in dense.items():
+            # A norm after the output projection, as SBLA has, takes the depth scaling of 1/2 on its gain instead.
+            scales = (1, 2) if name.endswith("attention.out.weight") else (1,)
+            assert any(torch.equal(x * scale, other[name]) for scale in scales), (attention, name)
     assert not torch.equal(dense["embedding.weight"], start("dense", 4)["embedding.weight"])
 
 

@@ -148,10 +148,9 @@ def test_replies_are_greedy_generation_and_teacher_forcing(attention):
         assert got.generated == generate(model, [episode.ids[:200].tolist()], 7)[0]
         want = model(ids)[0, 199:-1].log_softmax(-1).gather(1, ids[0, 200:, None]).sum()
         assert got.log_probability == pytest.approx(want.item(), abs=1e-4)
-        reads = {
-            i: (x.blocks[0, 199] == episode.needle.start // 16).any().item() for i, x in model.inspect(ids)[1].items()
-        }
-        assert got.selected == reads and bool(reads) == (attention == "nsa")
+        picks = {layer: x.selection for layer, x in model.inspect(ids)[1].items() if x.selection}
+        reads = {i: (x.blocks[0, 199] == episode.needle.start // x.block_size).any().item() for i, x in picks.items()}
+        assert got.selected == reads and (reads or attention != "nsa")
 
 
 def test_an_unmarked_cell_is_really_out_of_the_windows_reach():

@@ -69,6 +69,10 @@ def save_theirs(folder, name="llama"):
     return model.eval()
 
 
+def needs_sparse_exports():
+    pytest.importorskip("transformers", minversion="5.26")
+
+
 @pytest.fixture
 def corpus(tmp_path):
     return "data=files", f"data.path={write_corpus(tmp_path / 'a.jsonl', [prose(60, i) for i in range(100)])}"
@@ -78,6 +82,8 @@ def corpus(tmp_path):
 def test_an_import_has_their_logits_and_so_has_its_export(tmp_path, name):
     want = save_theirs(tmp_path / "in", name)(IDS).logits
     assert_close(skimlm.load(tmp_path / "in")[0](IDS), want)
+    if "window" in name:
+        needs_sparse_exports()
     succeeds("export", f"checkpoint={tmp_path / 'in'}", f"out={tmp_path / 'out'}")
     assert_close(load_theirs(tmp_path / "out")(IDS).logits, want)
     assert (json.loads((tmp_path / "out/config.json").read_text())["model_type"] == "skimlm") == ("window" in name)
@@ -212,6 +218,8 @@ def exported(tmp_path_factory):
     made = {}
 
     def make(attention):
+        if attention != "dense":
+            needs_sparse_exports()
         if attention not in made:
             made[attention] = folder = tmp_path_factory.mktemp(attention)
             train(
@@ -243,6 +251,7 @@ def test_a_dense_export_loads_without_us(exported, tmp_path):
 
 @each_attention
 def test_generate_in_transformers_gives_our_tokens(exported, attention):
+    needs_sparse_exports()
     import skimlm.hf
 
     run, export = exported(attention)

@@ -24,6 +24,7 @@ from skimlm.settings import flatten
 from skimlm.terminal import RowPrinter
 from skimlm.training.optimizer import learning_rate
 from tests.helpers import (
+    ATTENTIONS,
     QUICK,
     ROOT,
     assert_close,
@@ -287,7 +288,7 @@ def test_every_config_composes():
         ("+trainer.colour=red", "trainer.colour is not a setting"),
         ("+colour=red", "colour is not a setting"),
         ("attention=dense attention.window=3", "attention.window is not a setting"),
-        ("attention=sparse", "use dense, nsa, sbla, window"),
+        ("attention=sparse", f"use {', '.join(ATTENTIONS)}"),
         ("experiment=huge", "experiment=huge is unknown"),
         ("block_sizes=big", "use tiny or paper"),
         ("trainer.max_steps=0", "trainer.max_steps=0 is not allowed"),

@@ -14,12 +14,17 @@ from skimlm.model.rope import Rope, Rotation
 
 
 @dataclass(frozen=True)
-class Insight:
-    """What an attention that gates branches and selects blocks did in one layer."""
-
-    gates: dict[str, Tensor]  # by branch, [B, T, H]
+class Selection:
     blocks: Tensor  # [B, T, KH, n]: the blocks read, or -1
     block_size: int
+
+
+@dataclass(frozen=True)
+class Insight:
+    """What an attention that gates branches, and perhaps selects blocks, did in one layer."""
+
+    gates: dict[str, Tensor]  # by branch, [B, T, H]
+    selection: Selection | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 from pydantic import PositiveInt, validate_call
 from torch import Tensor, nn
 
-from skimlm.model.attention.base import Attention, Context, Insight, KeyValue
+from skimlm.model.attention.base import Attention, Context, Insight, KeyValue, Selection
 from skimlm.model.cache import Buffers
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Band, Blocks, nsa_attention, select_blocks
@@ -66,7 +66,7 @@ class NSA(Attention):
 
         def compress_keys(blocks: Tensor, begins: Tensor) -> Tensor:
             # Rotating inside the block first makes a summary independent of where its block lies.
-            inside = context.rope.at(torch.arange(blocks.shape[2], device=x.device), x.dtype, scaled=False)
+            inside = context.rope.within_block(blocks.shape[2], x.dtype)
             return context.rope.at(begins, x.dtype)(self.compress_k(inside(blocks)))
 
         layout, band, q = context.layout, self.blocks.compressed, context.rotate(self.q(x))
@@ -77,7 +77,7 @@ class NSA(Attention):
         if context.insights is not None:
             picks = select_blocks(q, k_cmp, self.blocks, layout=layout, backend=context.backend)
             by_branch = dict(zip(BRANCHES, gates.unbind(-1), strict=True))
-            context.insights[self] = Insight(by_branch, picks, self.blocks.select_block)
+            context.insights[self] = Insight(by_branch, Selection(picks, self.blocks.select_block))
         out = nsa_attention(
             q,
             k_cmp,

@@ -9,7 +9,6 @@ from types import ModuleType
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from skimlm.errors import UserError
 from skimlm.model.ops import reference
@@ -33,16 +32,10 @@ def dense_attention(
     if length != q.shape[1] and (length is None or q.shape[1] > 1 or fused):
         return band_attention(q, k, v, Band(), layout=layout, backend=backend)
     q, k, v = (x.transpose(1, 2) for x in (q, k[:, :length], v[:, :length]))
-    if not q.is_cuda:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True).transpose(1, 2)
-    generation = torch.cuda.get_device_capability(q.device)[0]
-    if q.element_size() > 2 or generation < 8:  # SDPA would fall back to a T×T tensor for grouped heads
+    if q.is_cuda and (q.element_size() > 2 or torch.cuda.get_device_capability(q.device) < (8, 0)):
+        # SDPA would fall back to a T×T tensor for grouped heads.
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    order = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    if generation >= 9 and q.shape[2] > 1:
-        order = [SDPBackend.CUDNN_ATTENTION, *order]
-    with sdpa_kernel(order, set_priority=True):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True).transpose(1, 2)
 
 
 @_visible_to_modes

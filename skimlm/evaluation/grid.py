@@ -1,6 +1,7 @@
 """The cells of a needle evaluation."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
@@ -13,6 +14,10 @@ class Grid(Settings):
     lengths: Annotated[list[PositiveInt], Field(min_length=1)] | None
     depths: Annotated[list[Fraction], Field(min_length=1)]
     samples: PositiveInt
+
+    @staticmethod
+    def settings_of(run_config: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: run_config["needle"][key] for key in Grid.model_fields}
 
     def with_lengths_for(self, trained: int) -> "Grid":
         return self.model_copy(update={"lengths": self.lengths or [trained // 2, trained, 2 * trained]})

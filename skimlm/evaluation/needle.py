@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from random import Random
 from statistics import fmean
@@ -16,7 +17,7 @@ from skimlm.data.puzzles import Episode, Question, Writer, draw_puzzle, stretch
 from skimlm.errors import UserError
 from skimlm.evaluation.grid import Grid
 from skimlm.evaluation.subject import Subject
-from skimlm.model.attention.base import Insight
+from skimlm.model.attention.base import Selection
 from skimlm.model.decoder import Decoder
 from skimlm.model.generation import prefill
 from skimlm.run_folder import Row
@@ -49,14 +50,15 @@ def reply(model: Decoder, episodes: list[Episode], new_tokens: int) -> list[Repl
             if step + 1 < new_tokens:
                 logits = model(torch.cat([generated[-1], right[:, step, None]]), cache=cache)
     rows = zip(torch.cat(generated, 1).tolist(), torch.cat(scores, 1).tolist(), rights, strict=True)
+    selections = {layer: insight.selection for layer, insight in insights.items() if insight.selection}
     return [
-        Reply(ids, sum(score[: len(answer)]), {i: _reads(x, row, episodes[row].needle) for i, x in insights.items()})
+        Reply(ids, sum(score[: len(answer)]), {i: _reads(x, row, episodes[row].needle) for i, x in selections.items()})
         for row, (ids, score, answer) in enumerate(rows)
     ]
 
 
-def _reads(insight: Insight, row: int, needle: slice) -> bool:
-    return bool((insight.blocks[row] == needle.start // insight.block_size).any())
+def _reads(selection: Selection, row: int, needle: slice) -> bool:
+    return bool((selection.blocks[row] == needle.start // selection.block_size).any())
 
 
 def wilson_interval(hits: int, samples: int, z: float = 1.96) -> tuple[float, float]:
@@ -92,7 +94,7 @@ class Search:
                 raise UserError(f"{task}: {error}, with lengths=[...]") from None
             subject.model.check_length(self.lengths[-1] + self._new_tokens([episode for episode, _ in problems]) - 1)
 
-    @property
+    @cached_property
     def setup(self) -> Row:
         """Everything besides the weights and the cell's place that decides its score."""
         return {

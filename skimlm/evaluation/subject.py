@@ -44,7 +44,7 @@ class Subject:
     @property
     def grid(self) -> dict[str, Any]:
         """The needle grid that suits it, unless the user has another."""
-        return {key: self.config["needle"][key] for key in Grid.model_fields} if self.config else PRETRAINED_GRID
+        return Grid.settings_of(self.config) if self.config else PRETRAINED_GRID
 
     @property
     def was_taught_needles(self) -> bool:

@@ -5,11 +5,10 @@ import sys
 import time
 
 import torch
-from lightning.fabric.utilities.throughput import get_available_flops
 from torch import Tensor
 
 from skimlm.errors import UserError
-from skimlm.hardware import peak_memory
+from skimlm.hardware import device_name, peak_flops, peak_memory
 from skimlm.model.work import training_flops_per_token
 from skimlm.run_folder import Row
 from skimlm.terminal import progress_bar
@@ -28,7 +27,7 @@ class Metrics:
         self.module, self.tracker, self.nonfinite_steps = module, tracker, 0
         self._pending: list[tuple[int, float, Tensor]] = []
         self._step_flops = training_flops_per_token(module.model, config.data.seq_len) * config.step_tokens
-        peak = get_available_flops(module.device, placement.dtype) if module.device.type == "cuda" else None
+        peak = peak_flops(device_name(module.device), placement.dtype)
         self._peak_flops = peak and peak * placement.devices
         earlier = module.plan.folder.read_metrics() if self.writes else []
         self._seconds: float = earlier[-1]["seconds"] if earlier else 0.0

@@ -1,5 +1,6 @@
 """The op calls that a layer makes, recorded so that they can be timed alone. No attention is known here by name."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -72,8 +73,9 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if func in (band_attention, dense_attention, nsa_attention):
-            tensors = [x.detach().requires_grad_(self.with_gradients) for x in args if isinstance(x, Tensor)]
-            self.calls.append(Call(func, tensors, args[len(tensors) :], kwargs))
+            bound = inspect.signature(func).bind(*args, **kwargs or {})  # a band may have come as a keyword
+            tensors = [x.detach().requires_grad_(self.with_gradients) for x in bound.args if isinstance(x, Tensor)]
+            self.calls.append(Call(func, tensors, bound.args[len(tensors) :], bound.kwargs))
         return func(*args, **kwargs or {})
 
 

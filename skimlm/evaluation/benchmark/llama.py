@@ -23,6 +23,9 @@ def llama_work(workload: Workload, phase: Phase) -> Work:
             ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths
         )
     if workload.compiled:
-        theirs.compile(dynamic=False)
+        # Traced whole, it would build a T×T mask and lose SDPA's causal kernels.
+        for layer in theirs.model.layers:
+            layer.compile(dynamic=False)
+        theirs.loss_function = torch.compile(theirs.loss_function, dynamic=False)
     loss = autocast(ids.device, workload.dtype)(lambda: theirs(ids, labels=ids, use_cache=False).loss)
     return training_step(loss, theirs.train())

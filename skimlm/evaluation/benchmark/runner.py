@@ -198,6 +198,4 @@ class Runner:
 
     def _text(self) -> np.ndarray:
         folder = self.trained.folder if self.trained else None
-        return self.tokenizer.encode_batch(
-            [folder.validation_file.read_bytes().decode() if folder else builtin_prose()]
-        )[0]
+        return self.tokenizer.encode_batch([folder.read_validation() if folder else builtin_prose()])[0]

@@ -29,11 +29,11 @@ def compare(runs: list[Run], grid_changes: dict[str, Any], loading: dict[str, An
     entries = group(runs)
     best = best_of_each(entries)
     first = best[0].runs[0]
-    length, settings = first.config["data"]["seq_len"], {key: first.config["needle"][key] for key in Grid.model_fields}
-    grid = Grid(**settings | grid_changes).with_lengths_for(length)
+    length, haystack = first.config["data"]["seq_len"], first.folder.read_validation()
+    grid = Grid(**Grid.settings_of(first.config) | grid_changes).with_lengths_for(length)
     for run in (run for entry in best for run in entry.runs):
         print(f"Evaluating {run.folder.path}", flush=True)
-        run.evaluate(grid, first.folder.validation_file.read_bytes().decode(), loading, length)
+        run.evaluate(grid, haystack, loading, length)
 
     tables = {"summary": findings.summary(best), "runs": findings.every_run(entries, best), **_long_tables(best)}
     for name, rows in tables.items():

@@ -4,6 +4,7 @@ import json
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
@@ -58,6 +59,10 @@ class Run:
 
     @property
     def figures(self) -> Row:
+        return self._training_figures | self.decoding
+
+    @cached_property
+    def _training_figures(self) -> Row:
         last = self.rows[-1]
         return {
             "validation loss": last["val/loss"],
@@ -65,7 +70,6 @@ class Run:
             "parameters": self.about["parameters"],
             "training tokens/s": median(row["tokens_per_second"] for row in self.rows),
             "peak MB": max(row["peak_memory_bytes"] for row in self.rows) / 1e6,
-            **self.decoding,
         }
 
     def loss_by_position(self) -> tuple[list[float], list[float]]:
