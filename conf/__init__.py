@@ -24,5 +24,5 @@ def preset_shape(name: str) -> dict[str, Any]:
 
 def _read(group: str, name: str) -> Any:
     if name not in choices(group):
-        raise UserError(f"{group}={name} is unknown: use {', '.join(choices(group))}")
+        raise UserError(f"there is no {group} named {name}: use {', '.join(choices(group))}")
     return OmegaConf.create((files(__name__) / group / f"{name}.yaml").read_text())

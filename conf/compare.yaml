@@ -2,7 +2,7 @@ defaults:
   - train
   - _self_
 
-# Those of train.py, which every run takes, and:
+# Every run takes the settings of train.py --help, except attention, seed, run_dir and resume. And:
 attentions: [dense, window, nsa, sbla]
 seeds: [0]
 match_parameters: false  # narrow the larger models' MLPs until all have the same size

@@ -2,4 +2,4 @@ defaults:
   - train
   - _self_
 
-# Those of train.py. Only `data` matters, and `trainer.max_steps` where it sets the hub's token budget.
+# Those of train.py. Only these matter, and `trainer.max_steps` where it sets the hub's token budget.

@@ -1,12 +1,12 @@
 """The `data` settings. `conf/train.yaml` explains each."""
 
 import codecs
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from skimlm.errors import UserError
+from skimlm.paths import user_path
 from skimlm.settings import Fraction, Settings, explaining_settings
 
 Format = Literal["text", "json", "jsonl", "csv", "parquet", "arrow"]
@@ -36,13 +36,16 @@ class Source(Settings):
         """So that a run resumes from any working folder."""
         if info.data.get("source") != "files" or not path:
             return path
-        absolute = [str(Path(one).expanduser().absolute()) for one in ([path] if isinstance(path, str) else path)]
+        if not isinstance(path, str) and "" in path:
+            raise UserError("data.path has an empty entry: remove it")
+        absolute = [str(user_path(one).absolute()) for one in ([path] if isinstance(path, str) else path)]
         return absolute[0] if isinstance(path, str) else absolute
 
     @field_validator("encoding")
     @classmethod
     def _known_encoding(cls, encoding: str) -> str:
         try:
+            "a".encode(encoding)  # some codecs, such as hex, are not for text
             return codecs.lookup(encoding).name
         except LookupError:
             raise UserError(

@@ -11,7 +11,7 @@ from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
 
 FULL_LENGTH_SHARE = 0.6
-TOKENS_PER_FACT, MOST_FACTS = 48, 16
+TOKENS_PER_FACT, MOST_FACTS = 96, 16
 
 
 class Lessons:
@@ -47,7 +47,7 @@ class Lessons:
         boundaries[[edge for edge in edges[1:] if edge < self.seq_len]] = longest < self.seq_len
         for begin, end in pairwise(edges):
             task = rng.choice(self.config.tasks)
-            # A model that only ever meets three facts counts on it, so longer puzzles vary the number.
+            # More facts give long puzzles more answers. In short ones, a lone fact would delay the matching of keys.
             most = min((end - begin) // TOKENS_PER_FACT, MOST_FACTS)
             facts = rng.choice([1, 3, most, most]) if task == "multi_key" and most > 3 else 3
             puzzle = draw_puzzle(task, "compact", rng, held_out=False, facts=facts)

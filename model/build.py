@@ -30,7 +30,10 @@ def build_model(
     Its `pattern`, if it has one, repeats over the layers: another such attention, or None for this one.
     """
     chosen = {key: value for key, value in attention.items() if key != "pattern"}
-    kinds = [_factory(config, kind or chosen, trust_code) for kind in attention.get("pattern") or [None]]
+    pattern = attention.get("pattern") or [None]
+    if not isinstance(pattern, list) or not all(isinstance(kind, Mapping | None) for kind in pattern):
+        raise UserError("attention.pattern is not a setting: train with pattern=[nsa,dense]")
+    kinds = [_factory(config, kind or chosen, trust_code) for kind in pattern]
     if len(kinds) > config.layers:
         raise UserError(f"pattern has {len(kinds)} entries, but model.layers={config.layers}: shorten it")
     with explaining_settings("attention"):

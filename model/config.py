@@ -46,7 +46,7 @@ class ModelConfig(Settings):
     mlp_dim: PositiveInt
     qk_norm: bool
     tie_embeddings: bool
-    rope_theta: PositiveFloat
+    rope_theta: Annotated[float, Field(gt=1)]
     norm_eps: PositiveFloat
     qkv_bias: bool = False
     out_bias: bool = False

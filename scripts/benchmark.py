@@ -19,7 +19,7 @@ from hydra.core.hydra_config import HydraConfig
 from skimlm.conf import attention_settings
 from skimlm.errors import UserError
 from skimlm.evaluation.benchmark.config import BenchmarkConfig
-from skimlm.paths import unused, write_text
+from skimlm.paths import check_destination, unused, user_path, write_text
 from skimlm.scripts.command import run_command
 from skimlm.terminal import progress_bar
 
@@ -28,16 +28,15 @@ def benchmark_command(settings: dict[str, Any]) -> None:
     config = BenchmarkConfig(**settings)
     names = {"nsa", *(name for sweep in config.sweeps() for name in sweep.attentions)}
     attentions = {name: attention_settings(name, config.block_sizes) for name in names}
+    out = user_path(config.out or unused(Path("benchmarks", time.strftime("%Y%m%d-%H%M%S"))))
+    check_destination(out, "out=", ["results.json", "time.png"])
 
     from skimlm.evaluation.benchmark import goals, report
     from skimlm.evaluation.benchmark.runner import OURS, Runner
     from skimlm.hardware import provenance
     from skimlm.model.ops.backend import describe_backend
 
-    runner, out = (
-        Runner(config, attentions),
-        Path(config.out or unused(Path("benchmarks", time.strftime("%Y%m%d-%H%M%S")))),
-    )
+    runner = Runner(config, attentions)
     if config.tune and runner.backend != "fused":
         raise UserError("only the Triton kernels can be tuned, and they need a GPU: set tune=[]")
     about = provenance(runner.device) | {

@@ -1,26 +1,22 @@
-"""What the commands share: Hydra without its traps, a useful --help, and errors of one line."""
+"""What the commands share: Hydra without its traps, and errors of one line."""
 
-import difflib
 import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from importlib.resources import files
 from typing import Any, NoReturn
 
 import hydra
-import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException, OverrideParseException
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from skimlm.conf import attention_settings, choices
-from skimlm.errors import UserError, first_line
-from skimlm.settings import explaining_settings, flatten
-
-CONFIGS = files("skimlm.conf")
+from skimlm.errors import UserError, is_out_of_memory
+from skimlm.scripts import manual
+from skimlm.settings import explaining_settings
 
 
 def run_command(
@@ -29,21 +25,28 @@ def run_command(
     action: Callable[[dict[str, Any]], None],
     literal: Collection[str] = (),
     any_attention: bool = False,
+    texts: Collection[str] = (),
 ) -> None:
     """Call `action` with the settings of `conf/NAME.yaml`.
 
-    The keys in `literal` take their value as it was typed. With `any_attention`, the action checks `attention.*` keys.
+    The keys in `literal` are names, which need no quotes. Those in `texts` never reach Hydra, which would interpret
+    them. With `any_attention`, the action checks the `attention.*` keys.
     """
     if {"-h", "--help"} & set(sys.argv):
-        print(_help(name, usage))
+        print(manual.help_text(name, usage))
         return
-    sys.argv[1:] = [_quoted(argument, literal) for argument in sys.argv[1:]]
+    typed = {key: value for key, _, value in (x.partition("=") for x in sys.argv[1:]) if key in texts}
+    arguments = [x for x in sys.argv[1:] if x.partition("=")[0] not in texts]
+    with _one_line_errors(name):
+        for argument in arguments:
+            _check(argument, name)
+    sys.argv[1:] = [_quoted(argument, literal) for argument in arguments]
     sys.argv[1:] = [f"++{x}" if any_attention and x.startswith("attention.") else x for x in sys.argv[1:]]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints errors itself, at length
 
     def job(config: DictConfig) -> None:
         with _one_line_errors(name), explaining_settings():
-            action(resolved(config))
+            action(resolved(config) | typed)
 
     with _one_line_errors(name):
         hydra.main("pkg://skimlm.conf", name, version_base="1.3")(job)()
@@ -56,10 +59,14 @@ def _one_line_errors(name: str) -> Iterator[None]:
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (HydraException, OmegaConfBaseException) as error:
-        _fail(_explain(error, name))
-    except (UserError, OSError) as error:
-        _fail(str(error))
+    except Exception as error:
+        if is_out_of_memory(error):  # first, because a reader may have taken it for a damaged file
+            _fail(f"out of memory: {manual.LESS_MEMORY[name]}")
+        if isinstance(error, HydraException | OmegaConfBaseException):
+            _fail(manual.explain(error, name))
+        if isinstance(error, UserError | OSError):
+            _fail(str(error))
+        raise
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -87,14 +94,27 @@ def _pattern(names: Any, chosen: dict[str, Any], block_sizes: str) -> dict[str, 
     return {"pattern": pattern} if any(pattern) else {}
 
 
+def _check(argument: str, name: str) -> None:
+    """Mistakes that Hydra would accept, or answer with a traceback."""
+    (key, equals, value), groups = argument.partition("="), manual.groups(name)
+    if key.startswith("--") and key[2:] in manual.known_keys(name):
+        raise UserError(f"{key} is not an option: write {key[2:]}=VALUE")
+    if equals and value in ("", "''", '""'):
+        raise UserError(f"{key} is empty: give it a value, or leave it out")
+    if key in groups and value != groups[key] and re.fullmatch(r"[-\d.]+|true|false|null", value):
+        raise UserError(f"{argument} is unknown: use {', '.join(choices(key))}")
+    if key == "attention" and key not in groups and value in choices("attention"):
+        raise UserError(
+            f"{argument} does not apply here: use {'attentions=[...]' if name == 'benchmark' else 'convert='}"
+        )
+
+
 def _quoted(argument: str, literal: Collection[str]) -> str:
-    """Hydra would strip the space from `prompt='def '`, and refuse brackets and commas in a file's name."""
+    """Hydra would refuse brackets and commas in a file's name."""
     key, _, value = argument.partition("=")
     if key not in literal or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL):
         return argument
-    if key == "prompt":
-        value = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-    elif value == "null" or re.fullmatch(r"\[.*\]", value) or ("," in value and {"-m", "--multirun"} & set(sys.argv)):
+    if value == "null" or re.fullmatch(r"\[.*\]", value) or ("," in value and {"-m", "--multirun"} & set(sys.argv)):
         return argument
     return as_override(key, value)
 
@@ -106,44 +126,3 @@ def as_override(key: str, value: str) -> str:
 def _fail(message: str) -> NoReturn:
     print(f"error: {' '.join(message.splitlines())}", file=sys.stderr)
     sys.exit(2)
-
-
-def _explain(error: Exception, name: str) -> str:
-    message = str(error)
-    if match := re.search(r"Could not find '(\w+)/([^']*)'", message):
-        return f"{match[1]}={match[2]} is unknown: use {', '.join(choices(match[1]))}"
-    if isinstance(error, OverrideParseException):
-        return f"{error.override} cannot be read: write key=value, and quote odd characters twice, as in key='\"a=b\"'"
-    if match := re.search(r"Could not override '([^']+)'", message):
-        close = difflib.get_close_matches(match[1], _known_keys(name) - {match[1]}, 1, 0.7)
-        return f"{match[1]} is not a setting here: " + (f"did you mean {close[0]}?" if close else "see --help")
-    if match := re.search(r"Missing mandatory value: (\S+)", message):
-        return f"{match[1]} is missing: add {match[1]}=VALUE, or see --help"
-    if "Ambiguous value" in message:
-        return f"{first_line(error)}: write a list as key=[a,b], or add --multirun for one run with each"
-    return f"{first_line(error)}: see --help"
-
-
-def _groups(name: str) -> dict[str, list[str]]:
-    text = (CONFIGS / f"{name}.yaml").read_text()
-    if "  - train\n" in text:
-        return _groups("train")
-    return {group: choices(group) for group in re.findall(r"^  - (\w+): ", text, re.MULTILINE)}
-
-
-def _known_keys(name: str) -> set[str]:
-    groups = _groups(name)
-    sources = [("", f"{name}.yaml"), *([("", "train.yaml")] if "attention" in groups else [])]
-    sources += [(f"{group}.", f"{group}/{choice}.yaml") for group, names in groups.items() for choice in names]
-    keys = set(groups)
-    for prefix, file in sources:
-        text = (CONFIGS / file).read_text()
-        keys |= set(flatten(yaml.safe_load(text), "" if "@package _global_" in text else prefix))
-    return keys - {"defaults"}
-
-
-def _help(name: str, usage: str | None) -> str:
-    settings = re.sub(r"\Adefaults:\n(  .*\n)*\n?", "", (CONFIGS / f"{name}.yaml").read_text())
-    groups = "".join(f"{group}={'|'.join(names)}\n" for group, names in _groups(name).items())
-    offered = f"Choices:\n\n{groups}\n" if groups else ""
-    return f"{usage}\n{offered}Settings, as key=value or section.key=value:\n\n{settings}\n--cfg job shows the result."

@@ -19,17 +19,23 @@ from hydra.core.hydra_config import HydraConfig
 from pydantic import Field
 
 from skimlm.errors import UserError
+from skimlm.evaluation.grid import Grid
+from skimlm.paths import check_destination, user_path
 from skimlm.scripts.command import as_override, resolved, run_command
 from skimlm.scripts.train import PATHS, Launch, typed_settings
 from skimlm.settings import Seed, Settings
 from skimlm.training.config import RunConfig
+
+TRAINING_ONLY = "attentions=", "seeds=", "match_parameters="
+LATER_CHANGES = "attentions", "seeds", *(f"needle.{key}" for key in Grid.model_fields)  # these continue a comparison
+OUTPUTS = "report.html", "summary.csv", "runs.csv", "needles.csv", "loss*.*", "needle_*.p??"
 
 
 class Request(Settings):
     attentions: Annotated[list[str], Field(min_length=1)]
     seeds: Annotated[list[Seed], Field(min_length=1)]
     match_parameters: bool
-    runs: str | list[str] | None
+    runs: str | Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None
     out: str | None
 
 
@@ -37,10 +43,18 @@ def digest(value: object) -> str:
     return hashlib.sha256(str(value).encode()).hexdigest()[:6]
 
 
+def destination(typed: str) -> Path:
+    """An earlier report is replaced, and nothing else."""
+    out = user_path(typed)
+    ours = (out / "summary.csv").is_file() and (out / "summary.csv").read_bytes().startswith(b"attention,seeds,")
+    check_destination(out, "out=", () if ours else OUTPUTS)
+    return out
+
+
 def find_runs(patterns: str | list[str]) -> list[Path]:
     found: dict[Path, Path] = {}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        named = Path(pattern).expanduser()
+        named = user_path(pattern)
         matches = [named] if named.exists() else map(Path, sorted(glob.glob(str(named))))
         if not (folders := [file.parent for match in matches for file in sorted(match.rglob("run.json"))]):
             raise UserError(f"runs={pattern} holds no run: name folders that train.py wrote")
@@ -79,13 +93,13 @@ def run_config(overrides: list[str]) -> RunConfig:
 def train_all(request: Request, trust_code: bool) -> tuple[Path, list[Path]]:
     overrides = overrides_by_attention(request.attentions)
     configs = {name: run_config(typed) for name, typed in overrides.items()}
-    typed = sorted(x for x in HydraConfig.get().overrides.task if not x.startswith(("attentions=", "seeds=")))
+    typed = sorted(x for x in HydraConfig.get().overrides.task if x.partition("=")[0] not in LATER_CHANGES)
     name = f"compare-{HydraConfig.get().runtime.choices['experiment'] or 'default'}-{digest(typed)}"
-    out, folders = Path(request.out or f"runs/{name}").expanduser(), []
+    out, folders = destination(request.out or f"runs/{name}"), []
 
-    from skimlm.training.series import matching_mlp_dims, train_apart
+    from skimlm.training.series import checked_models, matching_mlp_dims, train_apart
 
-    widths = matching_mlp_dims(configs, trust_code)
+    widths = matching_mlp_dims(checked_models(configs, trust_code))
     for seed in dict.fromkeys(request.seeds):
         for attention in configs:
             folders.append(folder := out / f"{attention}-seed{seed}")
@@ -99,18 +113,15 @@ def compare_command(settings: dict[str, Any]) -> None:
     request, launch = Request(**{key: settings.pop(key) for key in Request.model_fields}), Launch.take_from(settings)
     typed = typed_settings(settings)
     loading = dict(device=settings["trainer"]["accelerator"], backend=settings["backend"], trust_code=launch.trust_code)
-    grid = {
-        key.removeprefix("needle."): x
-        for key, x in typed.items()
-        if key.startswith("needle.") and key != "needle.every_n_steps"
-    }
+    grid = {key: x for key, x in Grid.settings_of(settings).items() if request.runs is None or f"needle.{key}" in typed}
+    typed |= {x.partition("=")[0]: x for x in HydraConfig.get().overrides.task if x.startswith(TRAINING_ONLY)}
     if request.runs is None:
         out, folders = train_all(request, launch.trust_code)
     elif unused := [key for key in typed if not key.startswith(("needle.", "trainer.accelerator", "backend"))]:
         raise UserError(f"{unused[0]} would have no effect, because runs= trains nothing: remove it")
     else:
         folders = find_runs(request.runs)
-        out = Path(request.out or f"runs/compare-{digest([folder.resolve() for folder in folders])}").expanduser()
+        out = destination(request.out or f"runs/compare-{digest([folder.resolve() for folder in folders])}")
 
     from skimlm.evaluation.comparison.report import compare
     from skimlm.evaluation.comparison.runs import Run

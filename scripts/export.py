@@ -10,7 +10,9 @@ from typing import Any
 if not __package__:  # run from a checkout that is not installed
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from skimlm.errors import UserError
 from skimlm.evaluation.loading import Loading
+from skimlm.paths import check_destination, user_path
 from skimlm.scripts.command import run_command
 
 
@@ -19,13 +21,15 @@ class Request(Loading):
 
 
 def export_command(settings: dict[str, Any]) -> None:
-    request = Request(**settings, device="cpu")
-    out = Path(request.out).expanduser()
+    request = Request(**{"device": "cpu"} | settings)
+    out = user_path(request.out)
+    check_destination(out, "out=")
+    if out.exists() and any(out.iterdir()):
+        raise UserError(f"{out} is not empty, and nothing is overwritten: choose another out=")
 
     from skimlm.evaluation.subject import Subject
-    from skimlm.export import check_destination, export
+    from skimlm.export import export
 
-    check_destination(out)
     kind = export(Subject.load(request), out)
     print(f"Wrote a {kind} model to {out}. To load it:\n")
     print(f"  import {'skimlm.hf, ' if kind == 'skimlm' else ''}transformers")

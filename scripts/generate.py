@@ -6,13 +6,15 @@ python scripts/generate.py checkpoint=runs/mine prompts='["def ","import "]' tem
 
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 if not __package__:  # run from a checkout that is not installed
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from pydantic import PositiveInt
+import yaml
+from pydantic import PositiveInt, field_validator
 
 from skimlm.errors import UserError
 from skimlm.evaluation.loading import Loading
@@ -24,6 +26,26 @@ class Request(Loading):
     prompt: str
     prompts: list[str]
     max_new_tokens: PositiveInt
+    batch_tokens: PositiveInt
+
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _read_list(cls, typed: str) -> Any:
+        try:
+            return yaml.load(typed, yaml.BaseLoader)  # it leaves every item as text
+        except yaml.YAMLError:
+            raise UserError('prompts cannot be read: write a list, as in prompts=\'["def ","class "]\'') from None
+
+
+def batches(prompts: list[list[int]], new_tokens: int, most_tokens: int) -> Iterator[list[list[int]]]:
+    """In order. A batch's rows are all as long as its longest."""
+    batch: list[list[int]] = []
+    for prompt in prompts:
+        if batch and (len(batch) + 1) * (max(map(len, [*batch, prompt])) + new_tokens) > most_tokens:
+            yield batch
+            batch = []
+        batch.append(prompt)
+    yield batch
 
 
 def generate_command(settings: dict[str, Any]) -> None:
@@ -38,20 +60,23 @@ def generate_command(settings: dict[str, Any]) -> None:
     sampling, subject = Sampling(**settings), Subject.load(request)
     model, tokenizer = subject.model, subject.tokenizer
     prompts = [[tokenizer.separator_id, *tokenizer.encode(text)] for text in request.prompts or [request.prompt]]
-    printer, started, count = RowPrinter(prompts, tokenizer.decode), time.perf_counter(), 0
-    for tokens in stream(model, prompts, request.max_new_tokens, sampling, tokenizer.separator_id):
-        printer.add(tokens)
-        count += sum(token is not None for token in tokens)
-    printer.finish()
-    rate = count / (time.perf_counter() - started)
-    print(
-        f"{count:,} tokens at {rate:,.0f} a second; back end {describe_backend(model.backend, model.device)}",
-        file=sys.stderr,
-    )
+    count, seconds = 0, 0.0
+    for index, batch in enumerate(batches(prompts, request.max_new_tokens, request.batch_tokens)):
+        printer, previous = RowPrinter(batch, tokenizer.decode, follows=index > 0), None
+        reseeded = sampling.model_copy(update={"seed": sampling.seed + index})  # or equal prompts would repeat
+        for tokens in stream(model, batch, request.max_new_tokens, reseeded, tokenizer.separator_id):
+            printer.add(tokens)
+            now = time.perf_counter()
+            if previous:  # the first token's time is the prefill's
+                count, seconds = count + sum(token is not None for token in tokens), seconds + now - previous
+            previous = now
+        printer.finish()
+    rate = f"decoded {count / seconds:,.1f} tokens a second; " if count else ""
+    print(f"{rate}back end {describe_backend(model.backend, model.device)}", file=sys.stderr)
 
 
 def main() -> None:
-    run_command("generate", __doc__, generate_command, ("checkpoint", "prompt"), any_attention=True)
+    run_command("generate", __doc__, generate_command, ["checkpoint"], any_attention=True, texts=["prompt", "prompts"])
 
 
 if __name__ == "__main__":

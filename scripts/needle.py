@@ -16,8 +16,9 @@ if not __package__:  # run from a checkout that is not installed
 from pydantic import PositiveInt
 
 from skimlm.data.config import Wording
-from skimlm.evaluation.grid import Grid
+from skimlm.evaluation.grid import PRETRAINED_GRID, Grid
 from skimlm.evaluation.loading import Loading
+from skimlm.paths import check_destination, user_path
 from skimlm.scripts.command import run_command
 from skimlm.settings import Seed
 
@@ -33,10 +34,11 @@ class Request(Loading):
 def needle_command(settings: dict[str, Any]) -> None:
     grid = {key: value for key in Grid.model_fields if (value := settings.pop(key)) is not None}
     request = Request(**settings)
+    Grid(**PRETRAINED_GRID | grid)  # a mistake then shows before torch loads
 
     from skimlm.data.sources import builtin_prose, read_text
     from skimlm.evaluation.needle import Search
-    from skimlm.evaluation.needle_report import describe, publish, score_all
+    from skimlm.evaluation.needle_report import PICTURES, describe, publish, score_all
     from skimlm.evaluation.subject import Subject
     from skimlm.model.ops.backend import describe_backend
     from skimlm.tracking import Tracker
@@ -55,7 +57,8 @@ def needle_command(settings: dict[str, Any]) -> None:
     search = Search(subject, Grid(**subject.grid | grid), haystack, request.wording, request.seed, request.batch_tokens)
     variant = [None if folder else Path(request.checkpoint).name, request.convert, request.attention]
     name = re.sub(r"[^\w.]+", "-", " ".join(map(str, filter(None, variant)))).strip("-")
-    out = Path(request.out).expanduser() if request.out else (folder.path if folder else Path("runs")) / "needle" / name
+    out = user_path(request.out) if request.out else (folder.path if folder else Path("runs")) / "needle" / name
+    check_destination(out, "out=", () if (out / "cells").is_dir() else ["results.*", *PICTURES])
 
     print(f"{subject.title}; back end {describe_backend(subject.model.backend, subject.model.device)}")
     if len(search.haystack) < search.lengths[-1]:

@@ -17,6 +17,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from skimlm.errors import UserError
+from skimlm.paths import user_path
 from skimlm.scripts.command import resolved, run_command
 from skimlm.settings import Settings, differences, flatten
 from skimlm.training.config import RunConfig
@@ -56,9 +57,11 @@ def typed_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 def train_command(settings: dict[str, Any]) -> None:
     launch = Launch.take_from(settings)
-    run_dir = Path(launch.run_dir).expanduser() if launch.run_dir else None
+    run_dir = user_path(launch.run_dir) if launch.run_dir else None
     if HydraConfig.get().mode == RunMode.MULTIRUN and settings["trainer"]["devices"] != 1:
         raise UserError("every rank would start the whole sweep again: use one device, or a command for each run")
+    if launch.resume and settings["init_from"]:
+        raise UserError("resume continues a run, and init_from starts a new one: use one of them")
     if not (launch.resume or settings["init_from"]):
         RunConfig.parse(settings)  # a mistake then shows before torch loads
 
@@ -67,7 +70,7 @@ def train_command(settings: dict[str, Any]) -> None:
     from skimlm.training.start import inherit
 
     if launch.resume:
-        plan = plan_resume(Path(launch.resume).expanduser(), typed_settings(settings), run_dir)
+        plan = plan_resume(user_path(launch.resume), typed_settings(settings), run_dir)
     elif settings["init_from"]:
         source = Trained.open(str(settings["init_from"]), launch.trust_code)
         overrides = list(HydraConfig.get().overrides.task)

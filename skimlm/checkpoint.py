@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimlm.errors import UserError, first_line
+from skimlm.errors import UserError, first_line, is_out_of_memory
 from skimlm.paths import replacing
 
 FORMAT_VERSION = 1
@@ -55,6 +55,8 @@ class Checkpoint:
         except PermissionError:
             raise
         except Exception as error:  # damage to the archive's index can surface as almost anything
+            if is_out_of_memory(error):  # or a healthy checkpoint would be passed over for an older one
+                raise
             raise DamagedCheckpoint(f"{path} is damaged or is no checkpoint ({first_line(error)})") from error
         version = content.get("format_version") if isinstance(content, dict) else None
         if not isinstance(version, int):

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from skimlm.errors import UserError
 from skimlm.evaluation.subject import Subject
 from skimlm.model import families
 from skimlm.model.attention.dense import Dense
@@ -48,14 +47,9 @@ def as_transformers(subject: Subject) -> Any:
     return theirs.eval()
 
 
-def check_destination(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} is not empty, and nothing is overwritten: choose another out=")
-
-
 def export(subject: Subject, out: Path) -> str:
     """The folder appears whole or not at all. Returns the model type."""
-    theirs, out = as_transformers(subject), out.absolute()
+    theirs, out = as_transformers(subject), out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}-", dir=out.parent))
     try:

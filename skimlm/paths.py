@@ -2,16 +2,32 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
+from skimlm.errors import UserError
+
+
+def user_path(typed: str | Path) -> Path:
+    """A shell leaves a tilde alone in `key=~/x`. `Path.expanduser` would raise for one that names no user."""
+    return Path(os.path.expanduser(typed))
+
+
+def check_destination(folder: Path, setting: str, outputs: Iterable[str] = ()) -> None:
+    """Before any work: the folder can be written, and holds nothing that these patterns of outputs would replace."""
+    existing = next(place for place in (folder, *folder.parents) if place.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UserError(f"{existing} is not a folder that can be written to: choose another {setting}")
+    if taken := [path.name for pattern in outputs for path in folder.glob(pattern)]:
+        raise UserError(f"{folder} already holds {taken[0]}, which would be overwritten: choose another {setting}")
+
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "skimlm"
-    return Path(os.environ.get("SKIMLM_CACHE") or default).expanduser()
+    return user_path(os.environ.get("SKIMLM_CACHE") or default)
 
 
 @contextmanager

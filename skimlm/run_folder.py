@@ -46,13 +46,15 @@ class RunFolder:
             config = yaml.safe_load(self.config_file.read_bytes())
         except yaml.YAMLError as error:
             raise UserError(f"{self.config_file} is not YAML ({first_line(error)}): mend it") from None
-        return config if isinstance(config, dict) else {}
+        if not isinstance(config, dict) or "trainer" not in config:
+            raise UserError(f"{self.config_file} is not a run's config: restore it, or name another folder")
+        return config
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         write_text(self.config_file, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
 
     def read_about(self) -> dict[str, Any]:
-        return json.loads(self.about_file.read_bytes()) if self.about_file.exists() else {}
+        return read_json(self.about_file) if self.about_file.exists() else {}
 
     def read_validation(self) -> str:
         return self.validation_file.read_bytes().decode()  # as text, a carriage return would become a line feed
@@ -60,7 +62,8 @@ class RunFolder:
     def read_metrics(self) -> list[Row]:
         """A last line that a kill cut short is dropped."""
         text = self.metrics_file.read_text() if self.metrics_file.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
+        lines = enumerate(text.split("\n")[:-1], 1)
+        return [_parsed(line, f"{self.metrics_file}, line {number},") for number, line in lines if line.strip()]
 
     def write_metrics(self, rows: Iterable[Row]) -> None:
         write_text(self.metrics_file, "".join(map(_json_line, rows)))
@@ -68,6 +71,17 @@ class RunFolder:
     def append_metrics(self, rows: Iterable[Row]) -> None:
         with self.metrics_file.open("a") as file:
             file.write("".join(map(_json_line, rows)))
+
+
+def read_json(path: Path) -> Any:
+    return _parsed(path.read_bytes(), path)
+
+
+def _parsed(text: str | bytes, place: object) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise UserError(f"{place} is not JSON ({first_line(error)}): mend or remove it") from None
 
 
 def _json_line(row: Row) -> str:

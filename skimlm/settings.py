@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic_core import PydanticCustomError
 
 from skimlm.errors import UserError
 
@@ -13,12 +14,20 @@ Precision = Literal["auto", "bf16", "fp32"]
 Backend = Literal["auto", "reference", "fused"]
 Switch = bool | Literal["auto"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Size = Annotated[int, Field(gt=0, lt=2**30)]  # of a window or a block, whose sums must fit the kernels' 32 bits
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Settings(BaseModel):
     # Numbers may stand for text, because the command line reads a folder or a column named 2024 as one.
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and "bool" not in str(cls.model_fields[str(info.field_name)].annotation):
+            raise PydanticCustomError("switch", "it is not a switch")
+        return value
 
 
 @contextmanager

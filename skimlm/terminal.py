@@ -46,9 +46,14 @@ def table(rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
 class RowPrinter:
     """Streams a batch of generations one after another: a row waits until those above it have ended."""
 
+    RULE = "-" * 40
     CONTEXT = 8  # tokens decoded again, because how a token reads can depend on the ones before it
 
-    def __init__(self, prompts: Sequence[Sequence[int]], decode: Callable[[list[int]], str]) -> None:
+    def __init__(
+        self, prompts: Sequence[Sequence[int]], decode: Callable[[list[int]], str], follows: bool = False
+    ) -> None:
+        if follows:
+            print(self.RULE)
         self.rows, self.decode = [list(prompt) for prompt in prompts], decode
         self._row = self._shown = 0
 
@@ -59,7 +64,7 @@ class RowPrinter:
         while self._row < len(self.rows) and tokens[self._row] is None:
             self._show(final=True)
             self._row, self._shown = self._row + 1, 0
-            print("\n" + "-" * 40 if self._row < len(self.rows) else "", flush=True)
+            print(f"\n{self.RULE}" if self._row < len(self.rows) else "", flush=True)
         if self._row < len(self.rows):
             self._show(final=False)
 

@@ -20,6 +20,7 @@ from skimlm.model.build import build_model
 from skimlm.model.config import ModelConfig
 from skimlm.model.convert import copy_weights, shapes
 from skimlm.model.decoder import Decoder
+from skimlm.paths import user_path
 from skimlm.run_folder import RunFolder
 from skimlm.settings import Backend, explaining_settings
 
@@ -41,7 +42,7 @@ class Trained:
 
     @classmethod
     def open(cls, name: str, trust_code: bool = False) -> "Trained":
-        path = Path(name).expanduser()
+        path = user_path(name)
         if (path / "config.json").is_file():
             return _from_transformers(str(path), trust_code)
         # A mistyped path should fail at once, without asking the hub.
@@ -107,6 +108,8 @@ def _from_transformers(name: str, trust_code: bool) -> Trained:
     try:
         raw, _ = transformers.PreTrainedConfig.get_config_dict(name)
     except OSError as error:
+        if Path(name).is_dir():
+            raise UserError(f"{name}/config.json cannot be read ({first_line(error)}): copy it again") from error
         raise UserError(
             f"{name} does not exist here, and the hub did not give it ({first_line(error)}): check the name"
         ) from error

@@ -1,11 +1,6 @@
 """Imports run one way, and heavy libraries stay where they belong."""
 
 import ast
-import re
-import shlex
-
-import hydra
-import pytest
 
 from tests.helpers import ROOT
 
@@ -43,22 +38,3 @@ def test_imports_run_one_way():
         assert module.startswith(ONLY_IN.get(name.partition(".")[0], "")), (module, name)
         for part, forbidden in FORBIDDEN.items():
             assert not (module.startswith(part) and name.startswith(tuple(forbidden))), (module, name)
-
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_docs_links_and_settings_exist(page):
-    from skimlm.scripts.command import _quoted
-    from skimlm.scripts.train import PATHS
-
-    text = page.read_text()
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
-    for script, arguments in re.findall(r"python (?:scripts/)?(\w+)\.py([^`\n#]*)", text.replace("\\\n", "")):
-        overrides = [_quoted(x, (*PATHS, "prompt")) for x in shlex.split(arguments) if not x.startswith("-")]
-        sweeping = "--multirun" in arguments
-        overrides = [x.partition(",")[0] if sweeping else x for x in overrides]
-        with hydra.initialize_config_module("skimlm.conf", version_base="1.3"):
-            assert hydra.compose(script, [f"++{x}" if x.startswith("attention.") else x for x in overrides])

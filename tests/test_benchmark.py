@@ -80,7 +80,7 @@ def test_a_wrong_result_of_ours_fails_the_benchmark(tmp_path, monkeypatch):
 
 def test_bad_settings_are_refused():
     assert "multiple of" in refusal("benchmark", "shapes=[6/4/64]")
-    assert "attention=sparse is unknown" in refusal("benchmark", "attentions=[sparse]")
+    assert "no attention named sparse" in refusal("benchmark", "attentions=[sparse]")
     assert "PYTHONPATH" in refusal("benchmark", "peers=[nowhere.peer]")
     assert "only the Triton kernels" in refusal("benchmark", "tune=[16/4/64]", "backend=reference")
 

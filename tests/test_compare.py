@@ -27,7 +27,7 @@ def test_a_comparison_trains_continues_and_reports(tmp_path):
         "model.mlp_dim=128",
         f"out={tmp_path}",
     )
-    succeeds("compare", *command)
+    succeeds("compare", *command, "needle.samples=1")
     first = metrics(tmp_path / "nsa-seed0")
     output = succeeds("compare", *command, "seeds=[0,1]")
     assert metrics(tmp_path / "nsa-seed0") == first and "spread over seeds" in output

@@ -57,6 +57,27 @@ FINE_TUNE = [x for x in QUICK if x not in SMALL_SHAPE]
 load_theirs = transformers.AutoModelForCausalLM.from_pretrained
 
 
+def write_harness_task(folder):
+    examples = [
+        {"question": prose(3 + 6 * i, i)[:110].strip(), "choices": ["yes", "not at all"], "answer": i % 2}
+        for i in range(5)
+    ]
+    (folder / "examples.jsonl").write_text("\n".join(map(json.dumps, examples)))
+    task = dict(
+        task="local",
+        dataset_path="json",
+        dataset_kwargs={"data_files": {"test": str(folder / "examples.jsonl")}, "cache_dir": str(folder / "cache")},
+    )
+    task |= dict(
+        test_split="test",
+        output_type="multiple_choice",
+        doc_to_text="question",
+        doc_to_choice="choices",
+        doc_to_target="answer",
+    )
+    (folder / "local.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "acc"}]}))
+
+
 def save_theirs(folder, name="llama"):
     family, settings = MODELS[name]
     torch.manual_seed(0)
@@ -279,24 +300,7 @@ def test_generate_in_transformers_gives_our_tokens(exported, attention):
 @pytest.mark.parametrize("which", [0, 1], ids=["run", "export"])
 def test_the_harness_has_our_log_likelihoods(exported, tmp_path, which):
     pytest.importorskip("lm_eval")
-    examples = [
-        {"question": prose(3 + 6 * i, i)[:110].strip(), "choices": ["yes", "not at all"], "answer": i % 2}
-        for i in range(5)
-    ]
-    (tmp_path / "examples.jsonl").write_text("\n".join(map(json.dumps, examples)))
-    task = dict(
-        task="local",
-        dataset_path="json",
-        dataset_kwargs={"data_files": {"test": str(tmp_path / "examples.jsonl")}, "cache_dir": str(tmp_path / "cache")},
-    )
-    task |= dict(
-        test_split="test",
-        output_type="multiple_choice",
-        doc_to_text="question",
-        doc_to_choice="choices",
-        doc_to_target="answer",
-    )
-    (tmp_path / "local.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "acc"}]}))
+    write_harness_task(tmp_path)
     path = exported("nsa")[which]
     succeeds(
         "harness",

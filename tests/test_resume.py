@@ -101,6 +101,44 @@ def test_a_finished_run_is_left_alone(unbroken):
     assert snapshot(unbroken) == before
 
 
+def test_a_run_that_failed_before_its_first_result_starts_again_with_other_settings(tmp_path, unbroken):
+    assert "diverged" in run("train", *QUICK, "optimizer.lr=1e39", f"run_dir={tmp_path}")[1]
+    train(tmp_path)
+    assert_same_run(tmp_path, unbroken)
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert "holds a run with seed=0" in refusal("train", *QUICK, f"run_dir={tmp_path}", "seed=1")
+
+
+def test_an_extension_that_failed_can_be_dropped(unbroken, tmp_path):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    assert "diverged" in run("train", f"resume={folder}", "trainer.max_steps=9", "optimizer.lr=1e39")[1]
+    assert "extension was dropped" in succeeds("train", f"resume={folder}", "trainer.max_steps=6")
+    assert_same_run(folder, unbroken)
+    assert (folder / "config.yaml").read_text() == (unbroken / "config.yaml").read_text()
+
+
+def test_an_unfinished_run_is_not_called_finished(halfway):
+    assert "leaves no step" in refusal("train", f"resume={halfway}", "trainer.max_steps=3")
+
+
+def test_a_lack_of_memory_is_not_taken_for_damage(halfway, monkeypatch):
+    load, before = torch.load, snapshot(halfway)
+
+    def short_once(*_, **__):
+        monkeypatch.setattr(torch, "load", load)
+        torch.empty(1 << 55)
+
+    monkeypatch.setattr(torch, "load", short_once)
+    assert "out of memory" in refusal("train", f"resume={halfway}")
+    assert snapshot(halfway) == before
+
+
+def test_a_broken_log_line_is_named(halfway):
+    log = halfway / "metrics.jsonl"
+    log.write_text(log.read_text().replace('{"step": 2', '"step": 2'))
+    assert "metrics.jsonl, line 2" in refusal("train", f"resume={halfway}")
+
+
 def test_a_folder_with_other_files_of_those_names_is_refused(tmp_path):
     (tmp_path / "metrics.jsonl").write_text("mine")
     assert "would be overwritten" in refusal("train", *QUICK, f"run_dir={tmp_path}")

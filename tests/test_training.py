@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from skimlm.data.mixture import Mixture
 from skimlm.data.tokenizer import ByteTokenizer
 from skimlm.evaluation.benchmark.timing import peak_bytes
 from skimlm.evaluation.loss import token_losses, training_loss
+from skimlm.model.config import RopeScaling
 from skimlm.settings import flatten
 from skimlm.terminal import RowPrinter
 from skimlm.training.optimizer import learning_rate
@@ -244,9 +246,12 @@ def test_a_compiled_run_has_no_break_or_recompile_and_the_same_loss(tmp_path, at
     )
 
 
-def test_running_out_of_memory_names_the_settings_that_help(tmp_path, monkeypatch):
+@pytest.mark.parametrize("where", ["gpu", "torch", "numpy"])
+def test_running_out_of_memory_names_the_settings_that_help(tmp_path, monkeypatch, where):
     def greedy(*_):
-        raise torch.OutOfMemoryError
+        if where == "gpu":
+            raise torch.OutOfMemoryError
+        (torch if where == "torch" else np).empty(1 << 55)
 
     monkeypatch.setattr("skimlm.training.module.training_loss", greedy)
     code, output = run("train", *QUICK, f"run_dir={tmp_path}")
@@ -311,6 +316,17 @@ def test_every_config_composes():
         ("data.seq_len=64 data.needles.fraction=1", "does not fit in 64 tokens"),
         ("needle.every_n_steps=2 needle.lengths=[8]", "more than the length 8"),
         ("trainer.devices=3", "multiple of 576"),
+        ("data.encoding=hex", "hex is unknown"),
+        ("model=3", "model=3 is unknown"),
+        ("attention=null", "attention=null is unknown"),
+        ("--seed 3", "write seed=VALUE"),
+        ("resume=", "resume is empty"),
+        ("data=files data.path=[a,'']", "empty entry"),
+        ("resume=a init_from=b", "use one of them"),
+        ("trainer.max_steps=true", "trainer.max_steps=True is not allowed"),
+        ("attention.branches=[]", "attention.branches"),
+        ("attention.window=99999999999999999999", "attention.window"),
+        ("model.rope_theta=1", "model.rope_theta=1 is not allowed"),
         ("resume=nowhere", "nowhere does not exist"),
         ("resume=.", "holds no checkpoint"),
         ("run_dir=/dev/null/run", "not a folder"),
@@ -334,6 +350,42 @@ def test_help_and_a_wrong_key_load_no_torch(tmp_path):
         assert argument != "--help" or ("python " in result.stdout and "Settings" in result.stdout)
 
 
+@pytest.mark.parametrize(
+    ("command", "mine", "message"),
+    [
+        ("needle checkpoint=RUN out=~/mine", "results.csv", "would be overwritten"),
+        ("benchmark out=~/mine", "results.json", "would be overwritten"),
+        ("compare runs=RUN out=~/mine", "summary.csv", "would be overwritten"),
+        ("compare out=~/mine/file", "file", "not a folder"),
+        ("harness checkpoint=RUN tasks=[a] out=~/mine/a.json", "a.json", "nothing is overwritten"),
+        ("export checkpoint=RUN out=~/mine", "notes.txt", "nothing is overwritten"),
+        ("compare attentions=[dense] needle.lengths=[4]", "a", "needle.lengths"),
+        ("compare runs=RUN seeds=[5]", "a", "seeds would have no effect"),
+        ("compare runs=[]", "a", "runs"),
+        ("benchmark levels=[op] phases=[generate]", "a", "nothing to time"),
+        ("benchmark peers=[os.getcwd]", "a", "must take one argument"),
+        ("generate checkpoint=RUN attention=dense", "a", "convert="),
+        ("generate checkpoint=RUN attention.pattern=3", "a", "attention.pattern"),
+    ],
+)
+def test_a_command_refuses_before_any_work_and_touches_no_file(finished, tmp_path, monkeypatch, command, mine, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / mine).write_text("my own")
+    assert message in refusal(*command.replace("RUN", str(finished[0])).split())
+    assert {path.name for path in tmp_path.rglob("*")} == {"mine", mine}
+    assert (tmp_path / "mine" / mine).read_text() == "my own"
+
+
+def test_trains_help_names_every_setting():
+    words = set(re.findall(r"\w+", succeeds("train", "--help")))
+    for attention in ATTENTIONS:
+        names = {key.rpartition(".")[2] for key in flatten(compose(f"attention={attention}").plain())}
+        # These come from a pretrained model's config, or from a group's choice.
+        assert names - words <= {"_target_", "source", "vocab_size", *RopeScaling.model_fields}
+
+
 def test_a_moved_run_loads_generates_and_is_evaluated_on_its_own(tmp_path):
     corpus = write_corpus(tmp_path / "my corpus [1], v2.jsonl", [prose(60, i) for i in range(100)])
     tokenizer_folder = write_tokenizer(tmp_path / "tokenizer")
@@ -351,19 +403,36 @@ def test_a_moved_run_loads_generates_and_is_evaluated_on_its_own(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "prompt", ["def ", "f(x, y=[1]): {a}", "${HOME} \\${x} \\", 'it\'s "漢"\n  next', "007", "null"]
+    "prompt",
+    [
+        "def ",
+        "f(x, y=[1]): {a}",
+        "${HOME} \\${x} \\",
+        'it\'s "漢"\n  next',
+        "007",
+        "null",
+        '"""Doc."""',
+        '"Hi," he said',
+        "???",
+    ],
 )
 def test_a_prompt_is_taken_as_typed(finished, prompt):
     assert succeeds("generate", f"checkpoint={finished[0]}", f"prompt={prompt}", "max_new_tokens=1").startswith(prompt)
 
 
-def test_a_batch_prints_what_each_prompt_prints_alone(finished):
+@pytest.mark.parametrize("batch_tokens", [1, 1000])
+def test_a_batch_prints_what_each_prompt_prints_alone(finished, batch_tokens):
     def text(prompt):
-        return succeeds("generate", f"checkpoint={finished[0]}", prompt, "temperature=0", "max_new_tokens=9").rsplit(
-            "\n", 2
-        )[0]
+        return succeeds(
+            "generate",
+            f"checkpoint={finished[0]}",
+            f"batch_tokens={batch_tokens}",
+            prompt,
+            "temperature=0",
+            "max_new_tokens=9",
+        ).rsplit("\n", 2)[0]
 
-    assert text('prompts=["a","import os"]') == text("prompt=a") + "\n" + "-" * 40 + "\n" + text("prompt=import os")
+    assert text('prompts=[1.50,"echo ${A}"]') == text("prompt=1.50") + "\n" + "-" * 40 + "\n" + text("prompt=echo ${A}")
     assert "checkpoint is missing" in refusal("generate")
     assert "top_p=2 is not allowed" in refusal("generate", f"checkpoint={finished[0]}", "top_p=2")
 

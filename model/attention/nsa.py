@@ -1,15 +1,16 @@
 """Native Sparse Attention (Yuan et al., arXiv 2502.11089)."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
 import torch
-from pydantic import PositiveInt, validate_call
+from pydantic import Field, validate_call
 from torch import Tensor, nn
 
 from skimlm.model.attention.base import Attention, Context, Insight, KeyValue, Selection
 from skimlm.model.cache import Buffers
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Band, Blocks, nsa_attention, select_blocks
+from skimlm.settings import Size
 
 Branch = Literal["compressed", "selected", "window"]
 BRANCHES = get_args(Branch)
@@ -40,14 +41,14 @@ class NSA(Attention):
         self,
         config: ModelConfig,
         *,
-        compress_block: PositiveInt,
-        compress_stride: PositiveInt,
-        select_block: PositiveInt,
+        compress_block: Size,
+        compress_stride: Size,
+        select_block: Size,
         select_count: int,
-        window: PositiveInt,
+        window: Size,
         compressor: Literal["mlp", "pool"],
         shared_kv: bool,
-        branches: set[Branch],
+        branches: Annotated[set[Branch], Field(min_length=1)],
     ) -> None:
         super().__init__(config)  # its `kv` serves the selected branch
         self.blocks = Blocks(compress_block, compress_stride, select_block, select_count)

@@ -6,7 +6,7 @@ Unlike the original, a token reads only the latents of complete blocks, so that 
 from typing import Annotated, Literal
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt, validate_call
+from pydantic import Field, validate_call
 from torch import Tensor, nn
 
 from skimlm.errors import UserError
@@ -14,6 +14,7 @@ from skimlm.model.attention.base import Attention, Context
 from skimlm.model.cache import Buffers
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Band, band_attention, dense_attention
+from skimlm.settings import Size
 
 # The norm's output has unit size, far above that of the embeddings and of the other attentions' fresh outputs.
 INITIAL_GAIN = 0.1
@@ -25,12 +26,12 @@ class SBLA(Attention):
         self,
         config: ModelConfig,
         *,
-        block_size: PositiveInt,
-        latent_dim: PositiveInt,
-        window: NonNegativeInt,
+        block_size: Size,
+        latent_dim: Size,
+        window: Annotated[int, Field(ge=0, lt=2**30)],
         mode: Literal["pure_sbla", "hybrid"],
         dropout: Annotated[float, Field(ge=0, lt=1)],
-        max_blocks: PositiveInt,
+        max_blocks: Size,
     ) -> None:
         super().__init__(config)
         self.hybrid = mode == "hybrid"

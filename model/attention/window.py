@@ -1,17 +1,18 @@
 """Sliding-window attention: the control that shows what the far branches of NSA and SBLA add."""
 
-from pydantic import PositiveInt, validate_call
+from pydantic import validate_call
 from torch import Tensor
 
 from skimlm.model.attention.base import Attention, Context
 from skimlm.model.cache import Buffers
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Band, band_attention
+from skimlm.settings import Size
 
 
 class Window(Attention):
     @validate_call
-    def __init__(self, config: ModelConfig, *, window: PositiveInt) -> None:
+    def __init__(self, config: ModelConfig, *, window: Size) -> None:
         super().__init__(config)
         self.band, self.local_reach = Band.window(window), window - 1
 

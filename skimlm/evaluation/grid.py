@@ -8,6 +8,13 @@ from pydantic import Field, PositiveInt
 from skimlm.data.config import Tasks
 from skimlm.settings import Fraction, Settings
 
+PRETRAINED_GRID: dict[str, Any] = {
+    "tasks": ["single"],
+    "lengths": [512, 2048],
+    "depths": [0, 0.25, 0.5, 0.75, 1],
+    "samples": 8,
+}
+
 
 class Grid(Settings):
     tasks: Tasks

@@ -91,7 +91,7 @@ class Search:
             try:
                 problems = list(self.problems(task, self.lengths[0], 0))
             except UserError as error:
-                raise UserError(f"{task}: {error}, with lengths=[...]") from None
+                raise UserError(f"{task}: {error}, with lengths=[...], or in a run's settings needle.lengths") from None
             subject.model.check_length(self.lengths[-1] + self._new_tokens([episode for episode, _ in problems]) - 1)
 
     @cached_property

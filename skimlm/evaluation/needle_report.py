@@ -3,35 +3,39 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import get_args
 
+from skimlm.data.config import Task
 from skimlm.evaluation.needle import Search
 from skimlm.evaluation.needle_pictures import LEGEND, draw_inside, draw_task
 from skimlm.paths import write_text
-from skimlm.run_folder import Row
+from skimlm.run_folder import Row, read_json
 from skimlm.terminal import csv_text, progress_bar, table
 from skimlm.tracking import Tracker
+
+PICTURES = [f"{name}.png" for name in (*get_args(Task), "selection")]
 
 
 def score_all(search: Search, out: Path) -> list[Row]:
     """Each cell is kept under `out/cells` as it finishes, and is never scored again for the same weights and setup."""
     identity = json.dumps([search.subject.weights_digest(), search.setup], sort_keys=True)
     kept = out / "cells" / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
-    known = json.loads(kept.read_bytes())["cells"] if kept.exists() else []
-    by_place, cells = {(cell["task"], cell["length"], cell["depth"]): cell for cell in known}, []
+    known = read_json(kept)["cells"] if kept.exists() else []
+    by_place = {(cell["task"], cell["length"], cell["depth"]): cell for cell in known}
     places = search.places()
     with progress_bar("needles", sum(length for _, length, _ in places)) as bar:
         for place in places:
             if place not in by_place:
                 by_place[place] = search.score(*place)
                 _write_results(kept, search, list(by_place.values()))
-            cells.append(by_place[place])
-            _write_results(out / "results.json", search, cells)
+                _write_results(out / "results.json", search, [by_place[x] for x in places if x in by_place])
             bar.update(place[1])
-    return cells
+    return [by_place[place] for place in places]
 
 
 def _write_results(path: Path, search: Search, cells: list[Row]) -> None:
-    write_text(path, json.dumps({**search.setup, "cells": cells}, indent=1))
+    precision = str(search.subject.model.head.weight.dtype).removeprefix("torch.")
+    write_text(path, json.dumps({**search.setup, "precision": precision, "cells": cells}, indent=1))
 
 
 def publish(search: Search, cells: list[Row], out: Path, tracker: Tracker, look_inside: bool = True) -> list[Path]:
@@ -39,6 +43,8 @@ def publish(search: Search, cells: list[Row], out: Path, tracker: Tracker, look_
     subject, pictures = search.subject, {}
     _write_results(out / "results.json", search, cells)
     write_text(out / "results.csv", csv_text(flat_cells(cells)))
+    for name in PICTURES:  # an earlier grid's would pass for this one's
+        (out / name).unlink(missing_ok=True)
     for task in dict.fromkeys(cell["task"] for cell in cells):
         pictures[f"needle/{task}"] = path = out / f"{task}.png"
         draw_task(path, [cell for cell in cells if cell["task"] == task], f"{task}: {subject.title}")

@@ -8,7 +8,7 @@ import torch
 
 from skimlm.data.config import Wording
 from skimlm.data.tokenizer import ByteTokenizer, Tokenizer
-from skimlm.evaluation.grid import Grid
+from skimlm.evaluation.grid import PRETRAINED_GRID, Grid
 from skimlm.evaluation.loading import Loading
 from skimlm.hardware import pick_device, pick_dtype
 from skimlm.model.decoder import Decoder
@@ -16,8 +16,6 @@ from skimlm.model.ops.backend import resolve_backend
 from skimlm.run_folder import RunFolder
 from skimlm.settings import attention_name
 from skimlm.trained import Trained
-
-PRETRAINED_GRID = {"tasks": ["single"], "lengths": [512, 2048], "depths": [0, 0.25, 0.5, 0.75, 1], "samples": 8}
 
 
 @dataclass(frozen=True)

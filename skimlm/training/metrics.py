@@ -31,6 +31,7 @@ class Metrics:
         self._peak_flops = peak and peak * placement.devices
         earlier = module.plan.folder.read_metrics() if self.writes else []
         self._seconds: float = earlier[-1]["seconds"] if earlier else 0.0
+        self.validation_losses = {row["step"]: row["val/loss"] for row in earlier if row.get("val/loss") is not None}
         self._bar = progress_bar(
             "training",
             config.trainer.max_steps,
@@ -85,6 +86,8 @@ class Metrics:
             )
             self._bar.update(len(rows))
         if "val/loss" in last:
+            if math.isfinite(last["val/loss"]):
+                self.validation_losses[last["step"]] = last["val/loss"]
             self.say(
                 f"step {last['step']}: validation loss {last['val/loss']:.4f}, "
                 f"{last['val/bits_per_byte']:.3f} bits per byte"
@@ -94,7 +97,7 @@ class Metrics:
 
     def diverged(self) -> UserError:
         since = self.module.step - max(self.nonfinite_steps - 1, 0)
-        return UserError(f"training diverged: it has not been finite since step {since}; lower optimizer.lr and resume")
+        return UserError(f"training diverged: it has not been finite since step {since}; lower optimizer.lr")
 
     def say(self, message: str) -> None:
         if self.writes:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from skimlm.checkpoint import Checkpoint, checkpoint_path, find_checkpoint, newest_checkpoint, run_of, saved_steps
 from skimlm.errors import UserError
-from skimlm.paths import lock, unused
+from skimlm.paths import check_destination, lock, unused
 from skimlm.run_folder import RunFolder
 from skimlm.settings import assign, differences, flatten
 from skimlm.trained import Trained
@@ -60,6 +60,14 @@ class Plan:
         folder.write_config(self.config.plain())
         folder.write_metrics([row for row in (self.parent or folder).read_metrics() if row["step"] <= step])
         os.environ[CHOSEN_FOLDER] = str(folder.path)
+
+    def drop_extension(self) -> bool:
+        """Bring a finished run's files back to its last checkpoint, if a longer run from there never saved."""
+        if not (self.checkpoint and self.held) or self.folder.read_config()["trainer"]["max_steps"] == self.first_step:
+            return False
+        self.config = RunConfig.parse(self.checkpoint.config)
+        self.claim()
+        return True
 
     def close(self) -> None:
         if self.held:
@@ -110,27 +118,36 @@ def _apply(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> RunConfig:
             )
         assign(settings, key, value)
     config = RunConfig.parse(settings)
-    if config.trainer.max_steps < checkpoint.global_step:
-        raise UserError(
-            f"trainer.max_steps={config.trainer.max_steps} lies before step {checkpoint.global_step}: raise it"
-        )
+    step, last = checkpoint.global_step, config.trainer.max_steps
+    if last < step:
+        raise UserError(f"trainer.max_steps={last} lies before step {step}: raise it")
+    if last == step != saved["trainer.max_steps"]:
+        raise UserError(f"trainer.max_steps={last} leaves no step in which to finish the run: raise it")
     return config
 
 
 def _enter(config: RunConfig, path: Path) -> Plan:
     folder = RunFolder(path)
     if not folder.config_file.exists():
-        existing = next(place for place in (path, *path.parents) if place.exists())
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise UserError(f"{existing} is not a folder that can be written to: choose another run_dir")
-        if is_first_process() and (taken := [name for name in RUN_FILES if (path / name).exists()]):
-            raise UserError(f"{path} already holds {taken[0]}, which would be overwritten: choose another run_dir")
+        check_destination(path, "run_dir", RUN_FILES if is_first_process() else ())
         return Plan(config, folder)
-    if changed := differences(folder.read_config(), config.plain()):
-        key, (old, new) = next(iter(changed.items()))
+    changed = [item for item in differences(folder.read_config(), config.plain()).items() if not _is_grid(item[0])]
+    if changed and not _failed_at_start(folder):
+        key, (old, new) = changed[0]
         raise UserError(f"{path} holds a run with {key}={old}, not {new}: choose another run_dir, or use resume={path}")
     held = _lock(folder)
     return Plan(config, folder, newest_checkpoint(path), held=held)
+
+
+def _is_grid(key: str) -> bool:
+    """How a run is evaluated is no part of what it is."""
+    return key.startswith("needle.")
+
+
+def _failed_at_start(folder: RunFolder) -> bool:
+    """Such a run has no result to protect, and cannot be resumed with the settings that would mend it."""
+    validated = any(row.get("val/loss") is not None for row in folder.read_metrics())
+    return folder.about_file.exists() and not validated and not any((folder.path / "checkpoints").glob("step_*"))
 
 
 def _lock(folder: RunFolder) -> BinaryIO | None:

@@ -28,19 +28,15 @@ from skimlm.training.start import initial_model
 from skimlm.training.stopping import StopRequest
 from skimlm.training.supervisor import Supervisor
 
-OUT_OF_MEMORY = (
-    "out of memory: lower trainer.micro_batch_tokens, set trainer.recompute=true, shard with trainer=fsdp, "
-    "or lower data.seq_len"
-)
-
 
 def train(plan: Plan, trust_code: bool = False) -> None:
     """Raises `SystemExit` if a signal or the time limit stops the run."""
     started, config, first = time.monotonic(), plan.config, is_first_process()
     with closing(plan):
         if plan.first_step == config.trainer.max_steps:
+            outcome = "its unsaved extension was dropped" if first and plan.drop_extension() else "nothing was changed"
             more = command_line("train", resume=plan.folder.path, **{"trainer.max_steps": 2 * plan.first_step})
-            print(f"This run has finished its {plan.first_step:,} steps, so nothing was changed. To go on: {more}")
+            print(f"This run has finished its {plan.first_step:,} steps, so {outcome}. To go on: {more}")
             return
         module, note = _assemble(plan, trust_code)
         if first:
@@ -52,10 +48,7 @@ def train(plan: Plan, trust_code: bool = False) -> None:
                 StopRequest(config.trainer.max_minutes, started) as stop,
                 closing(Supervisor(module, tracker, stop)) as supervisor,
             ):
-                try:
-                    _fit(module, supervisor)
-                except torch.OutOfMemoryError as error:
-                    raise UserError(OUT_OF_MEMORY) from error
+                _fit(module, supervisor)
             if first and stop.exit_code:
                 print(f"Stopped by {stop.reason}, and saved at step {module.step:,}. To go on:")
                 print(f"  {command_line('train', resume=plan.folder.path)}")

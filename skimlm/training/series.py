@@ -9,19 +9,36 @@ from pathlib import Path
 import torch
 
 import skimlm
+from skimlm.data.puzzles import FILLER
+from skimlm.data.tokenizer import load_tokenizer
+from skimlm.evaluation.needle import Search
+from skimlm.evaluation.subject import Subject
 from skimlm.model.build import build_model
+from skimlm.model.decoder import Decoder
 from skimlm.model.work import parameter_count
 from skimlm.training.config import RunConfig
 from skimlm.training.stopping import STOP_SIGNALS
 
 
-def matching_mlp_dims(configs: dict[str, RunConfig], trust_code: bool) -> dict[str, int]:
-    """MLP widths, in steps of 8, that bring each model nearest the smallest. Refuses any that cannot be built."""
-    with torch.device("meta"):
-        models = {name: build_model(c.model, c.attention, 1, trust_code=trust_code) for name, c in configs.items()}
+def checked_models(configs: dict[str, RunConfig], trust_code: bool) -> dict[str, Decoder]:
+    """Models without weights. Refuses now whatever would stop a later run, or the evaluation after them all."""
+    models = {}
+    for name, config in configs.items():
+        with torch.device("meta"):
+            models[name] = model = build_model(config.model, config.attention, 1, trust_code=trust_code)
+        if not config.init_from:  # which brings its own tokenizer and sizes
+            model.check_length(config.data.seq_len)
+            tokenizer = load_tokenizer(config.data.tokenizer, trust_code)
+            Search(
+                Subject(model, tokenizer, config.attention, config.data.seq_len, config.plain()), config.needle, FILLER
+            )
+    return models
+
+
+def matching_mlp_dims(models: dict[str, Decoder]) -> dict[str, int]:
+    """MLP widths, in steps of 8, that bring each model nearest the smallest."""
     smallest, widths = min(map(parameter_count, models.values())), {}
     for name, model in models.items():
-        model.check_length(configs[name].data.seq_len)
         surplus = (parameter_count(model) - smallest) / (3 * model.config.dim * model.config.layers)
         widths[name] = max(model.config.mlp_dim - 8 * round(surplus / 8), 8)
     return widths

@@ -56,14 +56,16 @@ class Supervisor(L.Callback):
             if not all(x.isfinite().all() for x in weights.values()):
                 raise metrics.diverged()
             if trainer.is_global_zero:
-                self._save(weights, optimizer)
+                self._save(weights, optimizer, metrics.validation_losses)
         metrics.restart_clock()
 
     def close(self) -> None:
         if self.metrics:
             self.metrics.close()
 
-    def _save(self, weights: dict[str, Tensor], optimizer: dict[str, dict[str, Tensor]]) -> None:
+    def _save(
+        self, weights: dict[str, Tensor], optimizer: dict[str, dict[str, Tensor]], losses: dict[int, float]
+    ) -> None:
         module, folder = self.module, self.module.plan.folder
         with folder.metrics_file.open() as log:  # after a power cut, the log must still reach the checkpoint
             os.fsync(log.fileno())
@@ -79,8 +81,7 @@ class Supervisor(L.Callback):
         ).save(checkpoint_path(folder.path, module.step))
 
         steps = saved_steps(folder.path)
-        scored = [(row["val/loss"], row["step"]) for row in folder.read_metrics() if row.get("val/loss") is not None]
-        _, best = min(((loss, step) for loss, step in scored if step in steps), default=(None, None))
+        best = min((step for step in steps if step in losses), key=losses.__getitem__, default=None)
         for step in steps[: -module.config.checkpoint.keep]:
             if step != best:
                 checkpoint_path(folder.path, step).unlink()

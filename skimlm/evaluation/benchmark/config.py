@@ -1,9 +1,10 @@
 """The benchmark's settings. `conf/benchmark.yaml` explains each."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from skimlm.errors import UserError
 from skimlm.settings import Accelerator, Backend, Precision, Settings, Switch
 
 Level = Literal["op", "layer", "step"]
@@ -28,6 +29,19 @@ class Sweep(Settings):
     recompute: bool
     inputs: Literal["random", "text"]
     with_peers: bool
+
+    @property
+    def jobs(self) -> list[tuple[Phase, Level]]:
+        lacking = {"prefill": ["op"], "generate": ["op", "layer"]}
+        return [
+            (phase, x) for phase in dict.fromkeys(self.phases) for x in self.levels if x not in lacking.get(phase, [])
+        ]
+
+    @model_validator(mode="after")
+    def _check_jobs(self) -> Self:
+        if not self.jobs:
+            raise UserError(f"there is nothing to time: the phase {self.phases[0]} needs levels=[step]")
+        return self
 
 
 class BenchmarkConfig(Sweep):

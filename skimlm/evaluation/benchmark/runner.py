@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from inspect import signature
 from itertools import product
 from typing import Any
 
@@ -15,12 +16,12 @@ from skimlm.conf import preset_shape
 from skimlm.data.puzzles import stretch
 from skimlm.data.sources import builtin_prose
 from skimlm.data.tokenizer import ByteTokenizer
-from skimlm.errors import UserError, first_line
+from skimlm.errors import UserError, first_line, is_out_of_memory
 from skimlm.evaluation.benchmark import timing
 from skimlm.evaluation.benchmark.calls import Call, WrongResult, relative_error, results, tolerance
 from skimlm.evaluation.benchmark.config import BenchmarkConfig, Level, Phase, Sweep
 from skimlm.evaluation.benchmark.llama import llama_work
-from skimlm.evaluation.benchmark.peers import PEERS, Rival
+from skimlm.evaluation.benchmark.peers import PEERS, Peer, Rival
 from skimlm.evaluation.benchmark.workloads import Work, Workload, op_work
 from skimlm.hardware import pick_device, pick_dtype
 from skimlm.model.build import build_model
@@ -37,6 +38,12 @@ LLAMA_LIKE: dict[str, Any] = dict(qk_norm=False, tie_embeddings=True, rope_theta
 INFERENCE = "prefill", "decode", "generate"
 
 
+def _peer(name: str) -> Peer:
+    if len(signature(function := get_method(name)).parameters) != 1:
+        raise ValueError(f"{name} must take one argument, the call")
+    return function
+
+
 class Runner:
     def __init__(self, config: BenchmarkConfig, attentions: Mapping[str, dict[str, Any]]) -> None:
         self.config, self.attentions, self.started = config, attentions, time.monotonic()
@@ -46,7 +53,7 @@ class Runner:
             resolve_backend(config.backend, self.device),
         )
         try:
-            self.peers = [*PEERS, *map(get_method, config.peers)]
+            self.peers = [*PEERS, *map(_peer, config.peers)]
         except (ImportError, ValueError) as error:
             raise UserError(
                 f"peers: {first_line(error)}; name functions on PYTHONPATH, as in module.function"
@@ -115,17 +122,10 @@ class Runner:
     def measure(self, sweep: Sweep, shape: str, length: int, attention: str) -> Iterator[Row]:
         case = dict(shape=shape, inputs="text" if self.trained else sweep.inputs, documents=sweep.documents)
         case |= dict(batch=sweep.batch, length=length, attention=attention)
-        # Inference comes last, because it casts the weights.
-        phases = sorted(dict.fromkeys(sweep.phases), key=lambda phase: phase in INFERENCE)
-        jobs = [
-            (phase, level)
-            for phase in phases
-            for level in sweep.levels
-            if level not in {"prefill": ["op"], "generate": ["op", "layer"]}.get(phase, [])
-        ]
         out_of_time = self.config.max_minutes and time.monotonic() - self.started > 60 * self.config.max_minutes
         workload, checked = None if out_of_time else self.workload(sweep, shape, length, attention), set()
-        for phase, level in jobs:
+        # Inference comes last, because it casts the weights.
+        for phase, level in sorted(sweep.jobs, key=lambda job: job[0] in INFERENCE):
             row = (
                 case
                 | dict(level=level, phase=phase, kernel=OURS)
@@ -143,8 +143,10 @@ class Runner:
                         self.check(call, call)
                     checked.add(phase == "decode")
                 yield from self._time_ours(workload, calls, level, phase, row, sweep.with_peers)
-            except (WrongResult, torch.OutOfMemoryError, UserError) as error:
-                yield row | {"failure": first_line(error)[:120]}
+            except Exception as error:
+                if not isinstance(error, WrongResult | UserError) and not is_out_of_memory(error):
+                    raise
+                yield row | {"failure": "out of memory" if is_out_of_memory(error) else first_line(error)[:120]}
 
     def check(self, call: Call, equals: Call) -> None:
         error = relative_error(results(call), results(equals.exact()))

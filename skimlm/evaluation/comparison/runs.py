@@ -21,7 +21,7 @@ from skimlm.evaluation.needle import Search
 from skimlm.evaluation.needle_report import publish, score_all
 from skimlm.evaluation.subject import Subject
 from skimlm.model.generation import prefill, stream
-from skimlm.run_folder import Row, RunFolder
+from skimlm.run_folder import Row, RunFolder, read_json
 from skimlm.settings import attention_name, flatten
 from skimlm.tracking import Tracker
 
@@ -73,7 +73,7 @@ class Run:
         }
 
     def loss_by_position(self) -> tuple[list[float], list[float]]:
-        saved = json.loads(self.folder.positions_file.read_bytes())
+        saved = read_json(self.folder.positions_file)
         return saved["targets"], saved["nats"]
 
     def evaluate(self, grid: Grid, haystack: str, loading: dict[str, Any], decode_length: int) -> None:
