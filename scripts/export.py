@@ -21,7 +21,7 @@ class Request(Loading):
 
 
 def export_command(settings: dict[str, Any]) -> None:
-    request = Request(**{"device": "cpu"} | settings)
+    request = Request.model_validate({"device": "cpu"} | settings)
     out = user_path(request.out)
     check_destination(out, "out=")
     if out.exists() and any(out.iterdir()):

@@ -1,7 +1,6 @@
 """Trained weights from anywhere: a run, a checkpoint file, an export, or a model that transformers can load."""
 
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,14 +12,14 @@ from torch import Tensor
 from skimlm.checkpoint import Checkpoint, find_checkpoint, run_of
 from skimlm.conf import attention_settings
 from skimlm.data.sources import builtin_prose
-from skimlm.data.tokenizer import Tokenizer, from_files, load_tokenizer
-from skimlm.errors import UserError, first_line
-from skimlm.model import families
+from skimlm.data.tokenizer import Tokenizer, from_files
+from skimlm.errors import UserError
 from skimlm.model.build import build_model
 from skimlm.model.config import ModelConfig
 from skimlm.model.convert import copy_weights, shapes
 from skimlm.model.decoder import Decoder
 from skimlm.paths import user_path
+from skimlm.pretrained import read_pretrained
 from skimlm.run_folder import RunFolder
 from skimlm.settings import Backend, explaining_settings
 
@@ -44,11 +43,11 @@ class Trained:
     def open(cls, name: str, trust_code: bool = False) -> "Trained":
         path = user_path(name)
         if (path / "config.json").is_file():
-            return _from_transformers(str(path), trust_code)
+            return cls(*read_pretrained(str(path), trust_code), trust_code)
         # A mistyped path should fail at once, without asking the hub.
         like_a_path = name.startswith("runs/") or name.endswith(".ckpt") or path.parent.exists()
         if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not like_a_path:
-            return _from_transformers(name, trust_code)
+            return cls(*read_pretrained(name, trust_code), trust_code)
         return cls.of(find_checkpoint(path), trust_code, run_of(path))
 
     @classmethod
@@ -98,58 +97,3 @@ class Trained:
         return build_model(
             config, attention, len(self.tokenizer), backend=backend, seed=seed, trust_code=self.trust_code
         )
-
-
-def _from_transformers(name: str, trust_code: bool) -> Trained:
-    import transformers
-
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    try:
-        raw, _ = transformers.PreTrainedConfig.get_config_dict(name)
-    except OSError as error:
-        if Path(name).is_dir():
-            raise UserError(f"{name}/config.json cannot be read ({first_line(error)}): copy it again") from error
-        raise UserError(
-            f"{name} does not exist here, and the hub did not give it ({first_line(error)}): check the name"
-        ) from error
-    family = raw.get("model_type")
-    if family == "skimlm":
-        import skimlm.hf  # noqa: F401 (it registers the model type)
-    elif family not in families.FAMILIES:
-        raise UserError(f"{name} is a {family} model: skimlm imports only {', '.join(families.FAMILIES)}")
-    read = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    with explaining_settings(name):
-        if family == "skimlm":
-            config, attention = ModelConfig(**read.shape), read.attention
-        else:
-            config, attention = families.from_their_config(read.to_diff_dict() | _with_defaults(read), name)
-    load: Any = transformers.AutoModelForCausalLM.from_pretrained
-    try:
-        theirs, report = load(name, config=read, dtype="auto", output_loading_info=True)
-    except Exception as error:  # each file format has errors of its own
-        raise UserError(f"the weights of {name} cannot be read ({first_line(error)}): download them again") from error
-    if odd := sorted(map(str, [*report["missing_keys"], *report["unexpected_keys"]])):
-        raise UserError(f"the weights of {name} do not match its config, starting with {odd[0]}")
-    tokenizer, state = load_tokenizer(name, trust_code), theirs.state_dict()
-    if len(tokenizer) > read.vocab_size:
-        raise UserError(
-            f"the tokenizer of {name} has {len(tokenizer):,} tokens, and its model only {read.vocab_size:,}"
-        )
-    with torch.device("meta"):
-        names = build_model(config, attention, read.vocab_size, trust_code=trust_code).state_dict()
-    state = {key: state[f"decoder.{key}" if family == "skimlm" else families.their_name(key)] for key in names}
-    # transformers leaves the two apart if the file holds different ones, whatever the config says.
-    tied = config.tie_embeddings and torch.equal(state["head.weight"], state["embedding.weight"])
-    return Trained(
-        config.model_copy(update={"tie_embeddings": tied}),
-        attention,
-        state,
-        tokenizer,
-        read.max_position_embeddings,
-        trust_code,
-    )
-
-
-def _with_defaults(config: Any) -> dict[str, Any]:
-    return {key: getattr(config, key, None) for key in (*families.FIELDS.values(), *families.READ_ELSEWHERE)}

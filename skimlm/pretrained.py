@@ -1,0 +1,66 @@
+"""Reading a hub model or an export, through transformers."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skimlm.data.tokenizer import Tokenizer, load_tokenizer
+from skimlm.errors import UserError, first_line
+from skimlm.model import families
+from skimlm.model.build import build_model
+from skimlm.model.config import ModelConfig
+from skimlm.settings import explaining_settings
+
+
+def read_pretrained(
+    name: str, trust_code: bool
+) -> tuple[ModelConfig, dict[str, Any], dict[str, Tensor], Tokenizer, int]:
+    """Its shape, attention, weights under our names, tokenizer and training length."""
+    import transformers
+
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    try:
+        raw, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    except OSError as error:
+        if Path(name).is_dir():
+            raise UserError(f"{name}/config.json cannot be read ({first_line(error)}): copy it again") from error
+        raise UserError(
+            f"{name} does not exist here, and the hub did not give it ({first_line(error)}): check the name"
+        ) from error
+    family = raw.get("model_type")
+    if family == "skimlm":
+        import skimlm.hf  # noqa: F401 (it registers the model type)
+    elif family not in families.FAMILIES:
+        raise UserError(f"{name} is a {family} model: skimlm imports only {', '.join(families.FAMILIES)}")
+    read = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with explaining_settings(name):
+        if family == "skimlm":
+            config, attention = ModelConfig(**read.shape), read.attention
+        else:
+            config, attention = families.from_their_config(read.to_diff_dict() | _with_defaults(read), name)
+    load: Any = transformers.AutoModelForCausalLM.from_pretrained
+    try:
+        theirs, report = load(name, config=read, dtype="auto", output_loading_info=True)
+    except Exception as error:  # each file format has errors of its own
+        raise UserError(f"the weights of {name} cannot be read ({first_line(error)}): download them again") from error
+    if odd := sorted(map(str, [*report["missing_keys"], *report["unexpected_keys"]])):
+        raise UserError(f"the weights of {name} do not match its config, starting with {odd[0]}")
+    tokenizer, state = load_tokenizer(name, trust_code), theirs.state_dict()
+    if len(tokenizer) > read.vocab_size:
+        raise UserError(
+            f"the tokenizer of {name} has {len(tokenizer):,} tokens, and its model only {read.vocab_size:,}"
+        )
+    with torch.device("meta"):
+        names = build_model(config, attention, read.vocab_size, trust_code=trust_code).state_dict()
+    state = {key: state[f"decoder.{key}" if family == "skimlm" else families.their_name(key)] for key in names}
+    # transformers leaves the two apart if the file holds different ones, whatever the config says.
+    tied = config.tie_embeddings and torch.equal(state["head.weight"], state["embedding.weight"])
+    return config.model_copy(update={"tie_embeddings": tied}), attention, state, tokenizer, read.max_position_embeddings
+
+
+def _with_defaults(config: Any) -> dict[str, Any]:
+    return {key: getattr(config, key, None) for key in (*families.FIELDS.values(), *families.READ_ELSEWHERE)}
