@@ -55,7 +55,8 @@ class TrainingBatches(torch.utils.data.Dataset[Batch]):
 
     def step(self, step: int) -> Batch:
         """All the sequences of a step. Their weights sum to 1, so the micro-batches' losses simply add up."""
-        config, samples = self.config, range(step * self.config.batch_size, (step + 1) * self.config.batch_size)
+        config = self.config
+        samples = range(step * self.config.batch_size, (step + 1) * self.config.batch_size)
         tokens = np.stack([self.mixture.sample(self.seed, index) for index in samples])
         weights = np.ones_like(tokens[:, 1:], np.float64)
         boundaries = (tokens[:, :-1] == self.separator_id) & config.mask_documents

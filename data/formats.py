@@ -45,7 +45,8 @@ def format_of(path: Path) -> Format | None:
 
 
 def read_file(path: Path, raw: pa.NativeFile, source: Source) -> Iterator[Text]:
-    compression, kind = COMPRESSIONS.get(path.suffix.lower()), source.format or format_of(path) or "text"
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    kind = source.format or format_of(path) or "text"
     stream = pa.input_stream(raw, compression=compression)
     if kind in ("parquet", "arrow"):
         return _explained(path, source, _read_arrow(path, stream, kind, source.column))
@@ -223,10 +224,8 @@ def _read_arrow(path: Path, stream: pa.NativeFile, kind: Format, column: str) ->
         batches = table.iter_batches(256, columns=[name], use_threads=False)
     elif magic == b"ARROW1":
         table = pa.ipc.open_file(file)
-        name, batches = (
-            require_column(table.schema.names, column, path),
-            map(table.get_batch, range(table.num_record_batches)),
-        )
+        name = require_column(table.schema.names, column, path)
+        batches = map(table.get_batch, range(table.num_record_batches))
     else:
         batches = pa.ipc.open_stream(file)
         name = require_column(batches.schema.names, column, path)

@@ -33,12 +33,15 @@ class Lessons:
 
     def episode_length(self, step: int) -> int:
         """Grows geometrically to the whole sequence. Far needles are learned much sooner after near ones."""
-        start, steps = min(self.config.start_length, self.seq_len), self.config.curriculum_fraction * self.total_steps
+        start = min(self.config.start_length, self.seq_len)
+        steps = self.config.curriculum_fraction * self.total_steps
         return round(start * (self.seq_len / start) ** (step / steps)) if step < steps else self.seq_len
 
     def rewrite(self, tokens: np.ndarray, weights: np.ndarray, boundaries: np.ndarray, step: int, rng: Random) -> None:
         """Turn one sequence into as many episodes as fit, in place. During the curriculum each is a document."""
-        longest, shortest, edges = self.episode_length(step), min(self.config.start_length, self.seq_len), [0]
+        longest = self.episode_length(step)
+        shortest = min(self.config.start_length, self.seq_len)
+        edges = [0]
         while self.seq_len - edges[-1] >= shortest:
             # A model that only ever meets one length learns to expect the question there.
             length = longest if rng.random() < FULL_LENGTH_SHARE else rng.randint(shortest, longest)

@@ -87,7 +87,8 @@ class Writer:
         self._opening, self._turn = [], []
         if wording == "natural":
             before, after = tokenizer.chat_frame()
-            self._opening, self._turn = before + tokenizer.encode(INSTRUCTION), after or tokenizer.encode("\nAnswer:\n")
+            self._opening = before + tokenizer.encode(INSTRUCTION)
+            self._turn = after or tokenizer.encode("\nAnswer:\n")
 
     def write(
         self, puzzle: Puzzle, haystack: np.ndarray, depths: Sequence[float], length: int, as_prompt: bool
@@ -133,7 +134,8 @@ class Writer:
             # In a fact's own brackets, the model could not tell a question from a new fact, and would hedge.
             return encode(" {" + ("" if question.ordered else "*") + ",".join(keys)), answer, encode("} ")
         subject = f"secret code{'s' if len(values) > 1 else ''} of {' and '.join(keys)}"
-        subject, verb = subject if question.ordered else f"three {subject}", "are" if len(values) > 1 else "is"
+        subject = subject if question.ordered else f"three {subject}"
+        verb = "are" if len(values) > 1 else "is"
         ids = encode(f"\n\nQuestion: What {verb} the {subject}?") + self._turn + encode(f"The {subject} {verb}")
         return ids, encode(f" {', '.join(values)}"), encode(".")
 

@@ -62,7 +62,8 @@ class Store:
 
 def open_store(source: Source, tokenizer: Tokenizer, max_tokens: int | None) -> Store:
     """The first `max_tokens` of a source's training text, or all of it. Builds whatever is missing."""
-    corpus, separate = open_corpus(source), open_corpus(source, validation=True) if source.validation else None
+    corpus = open_corpus(source)
+    separate = open_corpus(source, validation=True) if source.validation else None
     settings = source.model_dump(include=set(Source.model_fields) - {"path", "validation"})
     identity = STORE_VERSION, settings, corpus.identity, separate and separate.identity, tokenizer.fingerprint
     folder = cache_folder() / "stores" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:20]
@@ -72,7 +73,8 @@ def open_store(source: Source, tokenizer: Tokenizer, max_tokens: int | None) -> 
             print(f"Waiting for another process, which is building {folder}", flush=True)
         with held or lock(folder.with_suffix(".lock"), wait=True) or nullcontext():
             _build(folder, source, corpus, separate, tokenizer, dtype, max_tokens)
-    progress, texts = _read_progress(folder, dtype), json.loads((folder / "validation.json").read_bytes())["texts"]
+    progress = _read_progress(folder, dtype)
+    texts = json.loads((folder / "validation.json").read_bytes())["texts"]
     count = min(progress.tokens, max_tokens or progress.tokens)
     train = np.memmap(folder / "train.bin", dtype, "r", shape=count) if count else np.empty(0, dtype)
     validation = _encode([(text, True) for text in texts], tokenizer, dtype)

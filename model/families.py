@@ -81,7 +81,8 @@ def from_their_config(theirs: dict[str, Any], source: str) -> tuple[ModelConfig,
         rope_theta=theirs["rope_parameters"]["rope_theta"],
         rope_scaling=_scaling(theirs, source),
     )
-    dense, size = attention_settings("dense", "paper"), theirs.get("sliding_window") if family != "llama" else None
+    dense = attention_settings("dense", "paper")
+    size = theirs.get("sliding_window") if family != "llama" else None
     kinds = (family != "mistral" and theirs.get("layer_types")) or ["sliding_attention"]
     if not size or "sliding_attention" not in kinds:
         return config, dense
@@ -93,7 +94,8 @@ def from_their_config(theirs: dict[str, Any], source: str) -> tuple[ModelConfig,
 
 def _scaling(theirs: dict[str, Any], source: str) -> RopeScaling:
     rope = {key: value for key, value in theirs["rope_parameters"].items() if value is not None}
-    kind, length = rope.get("rope_type", "default"), rope.get("original_max_position_embeddings")
+    kind = rope.get("rope_type", "default")
+    length = rope.get("original_max_position_embeddings")
     if kind != "default" and kind not in ROPE_FIELDS:
         raise UserError(f"{source} has rope_type={kind}: skimlm has only linear, yarn and llama3 scaling")
     names, usual = ROPE_FIELDS.get(kind, ()), ONLY_AS | {"truncate": True}
@@ -118,7 +120,8 @@ def to_their_config(config: ModelConfig, vocab_size: int, length: int) -> dict[s
         family = {"model_type": "qwen2"}
     else:
         return None
-    scaling, rope = config.rope_scaling, dict[str, Any](rope_type="default", rope_theta=config.rope_theta)
+    scaling = config.rope_scaling
+    rope = dict[str, Any](rope_type="default", rope_theta=config.rope_theta)
     if scaling.kind != "none":
         rope |= {"rope_type": scaling.kind} | {
             key: x for key in ROPE_FIELDS[scaling.kind] if (x := getattr(scaling, key))

@@ -91,10 +91,8 @@ def stream(
     length = max(map(len, prompts), default=0) + max_new_tokens
     model.check_length(length - 1)
     graphed = model.device.type == "cuda" and resolve_backend(model.backend, model.device) == "fused"
-    generator, cache = (
-        torch.Generator(model.device).manual_seed(sampling.seed),
-        model.new_cache(length if graphed else None),
-    )
+    generator = torch.Generator(model.device).manual_seed(sampling.seed)
+    cache = model.new_cache(length if graphed else None)
     advance = _graphed_step(model, cache) if graphed else partial(model, cache=cache)
     logits, stopped = prefill(model, prompts, cache), [False] * len(prompts)
     for step in range(max_new_tokens):

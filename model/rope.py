@@ -23,11 +23,13 @@ class Rope:
     """Made for each pass. As a buffer, its frequencies would be rounded whenever the model is cast."""
 
     def __init__(self, config: ModelConfig, device: torch.device) -> None:
-        self.magnitude, frequencies = config.rope_scaling.magnitude, _frequencies(config, device)
+        self.magnitude = config.rope_scaling.magnitude
+        frequencies = _frequencies(config, device)
         self._signed = torch.cat([-frequencies, frequencies])  # the cosine ignores the sign
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
-        angles, dtype = positions[..., None, None] * self._signed, torch.promote_types(dtype, torch.float32)
+        angles = positions[..., None, None] * self._signed
+        dtype = torch.promote_types(dtype, torch.float32)
         return Rotation((angles.cos() * self.magnitude).to(dtype), (angles.sin() * self.magnitude).to(dtype))
 
     def within_block(self, size: int, dtype: torch.dtype) -> Rotation:

@@ -110,7 +110,8 @@ def train_all(request: Request, trust_code: bool) -> tuple[Path, list[Path]]:
 
 
 def compare_command(settings: dict[str, Any]) -> None:
-    request, launch = Request(**{key: settings.pop(key) for key in Request.model_fields}), Launch.take_from(settings)
+    request = Request(**{key: settings.pop(key) for key in Request.model_fields})
+    launch = Launch.take_from(settings)
     typed = typed_settings(settings)
     loading = dict(device=settings["trainer"]["accelerator"], backend=settings["backend"], trust_code=launch.trust_code)
     grid = {key: x for key, x in Grid.settings_of(settings).items() if request.runs is None or f"needle.{key}" in typed}

@@ -68,7 +68,8 @@ def generate_command(settings: dict[str, Any]) -> None:
             printer.add(tokens)
             now = time.perf_counter()
             if previous:  # the first token's time is the prefill's
-                count, seconds = count + sum(token is not None for token in tokens), seconds + now - previous
+                count = count + sum(token is not None for token in tokens)
+                seconds = seconds + now - previous
             previous = now
         printer.finish()
     rate = f"decoded {count / seconds:,.1f} tokens a second; " if count else ""

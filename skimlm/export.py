@@ -42,7 +42,8 @@ def as_transformers(subject: Subject) -> Any:
             theirs = SkimlmForCausalLM(SkimlmConfig(**settings))
         theirs.decoder = model
     for config in (theirs.config, theirs.generation_config):
-        config.bos_token_id, config.eos_token_id = subject.tokenizer.to_transformers().bos_token_id, end
+        config.bos_token_id = subject.tokenizer.to_transformers().bos_token_id
+        config.eos_token_id = end
     theirs.generation_config.pad_token_id = end
     return theirs.eval()
 

@@ -41,7 +41,8 @@ class SBLA(Attention):
                 f"with attention.block_size={block_size} it must be at least {block_size - 1}"
             )
         self.local_reach = 0 if self.hybrid else window
-        self.near, self.far = Band() if self.hybrid else Band.window(window + 1), Band(block_size, block_size)
+        self.near = Band() if self.hybrid else Band.window(window + 1)
+        self.far = Band(block_size, block_size)
         self.v_to_hidden = nn.Linear(config.heads * config.head_dim, config.dim, bias=False)
         self.latent_q = nn.Linear(config.dim, latent_dim, bias=False)
         self.latent_k = nn.Linear(config.dim, latent_dim, bias=False)
@@ -71,7 +72,8 @@ class SBLA(Attention):
         to_q, to_k, to_v = (m.weight @ to_hidden.flatten(1) for m in (self.latent_q, self.latent_k, self.latent_v))
 
         def summarise(blocks: Tensor, begins: Tensor) -> Tensor:
-            means, index = blocks.mean(2), (begins // self.far.block).clamp(max=len(self.block_position) - 1)
+            means = blocks.mean(2)
+            index = (begins // self.far.block).clamp(max=len(self.block_position) - 1)
             keys = (means @ to_k.T + nn.functional.embedding(index, self.block_position)).to(v.dtype)
             return torch.stack([keys, means @ to_v.T], 2)
 

@@ -18,7 +18,8 @@ class Window(Attention):
 
     def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
         q, (k, v) = context.rotate(self.q(x)), self.kv(x)
-        k, v = cache.recent("k", context.rotate(k), self.local_reach), cache.recent("v", v, self.local_reach)
+        k = cache.recent("k", context.rotate(k), self.local_reach)
+        v = cache.recent("v", v, self.local_reach)
         return self.out(band_attention(q, k, v, self.band, layout=context.layout, backend=context.backend).flatten(2))
 
     def pairs(self, length: int) -> float:

@@ -96,7 +96,8 @@ def _by_head(x: Tensor, span: slice) -> Tensor:
 
 
 def _band_forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:
-    out, lse = q.new_zeros(*q.shape[:4], v.shape[3]), q.new_full((*q.shape[:4], 1), torch.finfo(q.dtype).min)
+    out = q.new_zeros(*q.shape[:4], v.shape[3])
+    lse = q.new_full((*q.shape[:4], 1), torch.finfo(q.dtype).min)
     for tokens, tiles in band_tiles(first, stop, q):
         rows, total = _by_head(q, tokens).flatten(2, 3), None
         for keys, bias in tiles:
@@ -137,7 +138,8 @@ def _far_forward(by_query: list[Tensor], k: Tensor, v: Tensor, steps: list[Runs]
     q, out, lse = by_query
     parts, top = [], lse.clone()
     for runs in steps:
-        (rows,), (keys, values) = _gather(runs.groups, q), _gather(runs.keys, k.flatten(0, 2), v.flatten(0, 2))
+        (rows,) = _gather(runs.groups, q)
+        keys, values = _gather(runs.keys, k.flatten(0, 2), v.flatten(0, 2))
         groups, (part, part_lse) = runs.groups.flatten(), _attend(rows @ keys.mT, values)
         part_lse = part_lse.view(-1, *lse.shape[1:]).masked_fill_(runs.padding.view(-1, 1, 1), -math.inf)
         top.scatter_reduce_(0, groups[:, None, None].expand_as(part_lse), part_lse, "amax")
@@ -156,10 +158,8 @@ def _far_backward(
     by_query: list[Tensor], k: Tensor, v: Tensor, dq: Tensor, dk: Tensor, dv: Tensor, steps: list[Runs]
 ) -> None:
     for runs in steps:
-        rows, (keys, values) = (
-            list(_gather(runs.groups, *by_query)),
-            _gather(runs.keys, k.flatten(0, 2), v.flatten(0, 2)),
-        )
+        rows = list(_gather(runs.groups, *by_query))
+        keys, values = _gather(runs.keys, k.flatten(0, 2), v.flatten(0, 2))
         # An infinite log-sum-exp gives the padding no weight.
         rows[2].view(*runs.padding.shape, -1).masked_fill_(runs.padding[..., None], math.inf)
         run_dq, run_dk, run_dv = _gradients(rows, keys, values, None)

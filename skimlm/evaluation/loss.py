@@ -23,7 +23,8 @@ def _chunk_rows(head: Tensor) -> int:
 @torch.no_grad()
 def token_losses(model: Decoder, batch: Batch) -> Tensor:
     """Nats for each target, `[B, T]`."""
-    hidden, rows = model.hidden_states(batch.ids, boundaries=batch.boundaries), _chunk_rows(model.head.weight)
+    hidden = model.hidden_states(batch.ids, boundaries=batch.boundaries)
+    rows = _chunk_rows(model.head.weight)
     chunks = zip(hidden.flatten(0, 1).split(rows), batch.targets.flatten().split(rows), strict=True)
     return torch.cat([F.cross_entropy(model.head(x).float(), y, reduction="none") for x, y in chunks]).view_as(
         batch.ids
@@ -58,12 +59,10 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, step: Any) -> Tensor:
         rows, dtype = _chunk_rows(head), hidden.dtype
-        loss, dhidden, dhead, cast = (
-            weights.new_zeros(()),
-            torch.empty_like(hidden),
-            torch.zeros_like(head),
-            head.detach().to(dtype),
-        )
+        loss = weights.new_zeros(())
+        dhidden = torch.empty_like(hidden)
+        dhead = torch.zeros_like(head)
+        cast = head.detach().to(dtype)
         for x, y, w, dx in zip(*(t.split(rows) for t in (hidden.detach(), targets, weights, dhidden)), strict=True):
             part, dx[:], dhead_part = step(x, cast, y, w)
             loss, dhead = loss + part, dhead.add_(dhead_part)

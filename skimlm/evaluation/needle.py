@@ -63,7 +63,8 @@ def _reads(selection: Selection, row: int, needle: slice) -> bool:
 
 def wilson_interval(hits: int, samples: int, z: float = 1.96) -> tuple[float, float]:
     """A 95% confidence interval that stays honest at 0 and 1."""
-    centre, spread = hits + z * z / 2, z * math.sqrt(hits * (samples - hits) / samples + z * z / 4)
+    centre = hits + z * z / 2
+    spread = z * math.sqrt(hits * (samples - hits) / samples + z * z / 4)
     return max((centre - spread) / (samples + z * z), 0), min((centre + spread) / (samples + z * z), 1)
 
 
@@ -118,7 +119,8 @@ class Search:
         for sample in range(self.grid.samples):
             rng = Random(f"{self.seed} {task} {sample}")
             puzzle = draw_puzzle(task, self.writer.wording, rng, held_out=True)
-            depths, start = [depth, rng.random(), rng.random()], int(rng.random() * max(len(source) - length, 0))
+            depths = [depth, rng.random(), rng.random()]
+            start = int(rng.random() * max(len(source) - length, 0))
             episode = self.writer.write(puzzle, stretch(source, start, length), depths, length, as_prompt=True)
             yield episode, puzzle.questions[0]
 

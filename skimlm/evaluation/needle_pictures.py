@@ -49,13 +49,15 @@ def draw_inside(path: Path, model: Decoder, episode: Episode, title: str) -> Non
     """For some layers: which keys each query selected, and the gates along the prompt."""
     ids, cache = torch.from_numpy(episode.ids[None]).to(model.device), model.new_cache()
     chunks = [model.inspect(chunk, cache=cache)[1] for chunk in ids.split(PREFILL_CHUNK, 1)]
-    layers, length = [layer for layer, insight in chunks[0].items() if insight.selection], ids.shape[1]
+    layers = [layer for layer, insight in chunks[0].items() if insight.selection]
+    length = ids.shape[1]
     layers = [layers[i] for i in np.linspace(0, len(layers) - 1, min(len(layers), MOST_LAYERS)).round().astype(int)]
     bins = np.arange(length) * min(length, 4 * BINS) // length
     with picture(path, rows=2, columns=len(layers), size=(4.4, 3.2)) as grid:
         for layer, (top, bottom) in zip(layers, grid.T, strict=True):
             selections = [selection for chunk in chunks if (selection := chunk[layer].selection)]
-            size, blocks = selections[0].block_size, torch.cat([x.blocks[0] for x in selections]).cpu().numpy()
+            size = selections[0].block_size
+            blocks = torch.cat([x.blocks[0] for x in selections]).cpu().numpy()
             merged = -(-length // (size * BINS))  # blocks in a column of the picture
             counts = np.zeros((bins[-1] + 1, -(-length // (size * merged))))
             np.add.at(counts, (bins[np.nonzero(blocks >= 0)[0]], blocks[blocks >= 0] // merged), 1)

@@ -37,7 +37,9 @@ def evaluating(module: LanguageModel) -> Iterator[None]:
 
 def validate(module: LanguageModel) -> Row:
     """The ranks share the batches, so all of them must call this."""
-    data, placement, separator = module.config.data, module.placement, module.tokenizer.separator_id
+    data = module.config.data
+    placement = module.placement
+    separator = module.tokenizer.separator_id
 
     def batches() -> Iterator[Batch]:
         ends = separator if data.mask_documents else None

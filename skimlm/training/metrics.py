@@ -23,7 +23,9 @@ class Metrics:
     """Every rank keeps one, so that all stop together if the loss diverges. Only the first writes."""
 
     def __init__(self, module: LanguageModel, tracker: Tracker) -> None:
-        config, placement, self.writes = module.config, module.placement, module.global_rank == 0
+        config = module.config
+        placement = module.placement
+        self.writes = module.global_rank == 0
         self.module, self.tracker, self.nonfinite_steps = module, tracker, 0
         self._pending: list[tuple[int, float, Tensor]] = []
         self._step_flops = training_flops_per_token(module.model, config.data.seq_len) * config.step_tokens
@@ -54,7 +56,8 @@ class Metrics:
         return self.module.device.type != "cuda" or len(self._pending) >= GPU_ROWS_AT_A_TIME
 
     def collect(self) -> list[Row]:
-        values, tokens = torch.stack([x for _, _, x in self._pending]).tolist(), self.module.config.step_tokens
+        values = torch.stack([x for _, _, x in self._pending]).tolist()
+        tokens = self.module.config.step_tokens
         seconds, rows = (time.perf_counter() - self._since) / len(values), []
         for (step, lr, _), (loss, norm) in zip(self._pending, values, strict=True):
             self._seconds += seconds

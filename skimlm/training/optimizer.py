@@ -29,7 +29,8 @@ class Optimizer(torch.optim.Optimizer):
     """AdamW, and perhaps Muon for the layers' matrices, as the one optimizer that Lightning wants."""
 
     def __init__(self, model: Decoder, config: OptimizerConfig) -> None:
-        self.config, self.named = config, {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.config = config
+        self.named = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.finite = torch.tensor(True)
         linears = [module for module in model.layers.modules() if isinstance(module, nn.Linear)]
         matrices = [linear.weight for linear in linears if linear.weight.requires_grad]
@@ -40,7 +41,8 @@ class Optimizer(torch.optim.Optimizer):
             {"params": [p for p in self.named.values() if p not in decayed], "weight_decay": 0.0},
         ]
         shared: dict[str, Any] = dict(lr=config.lr, weight_decay=config.weight_decay)
-        self.adamw, self.muon = torch.optim.AdamW(groups, betas=config.betas, fused=True, **shared), None
+        self.adamw = torch.optim.AdamW(groups, betas=config.betas, fused=True, **shared)
+        self.muon = None
         if config.name == "muon":
             self.muon = torch.optim.Muon(matrices, momentum=config.momentum, adjust_lr_fn="match_rms_adamw", **shared)
         parts = [self.adamw, *([self.muon] if self.muon else [])]

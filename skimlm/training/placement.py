@@ -40,8 +40,11 @@ class Placement:
 
     @classmethod
     def of(cls, config: RunConfig) -> "Placement":
-        trainer, data, device = config.trainer, config.data, pick_device(config.trainer.accelerator)
-        available, launcher = torch.cuda.device_count() if device.type == "cuda" else None, cluster()
+        trainer = config.trainer
+        data = config.data
+        device = pick_device(config.trainer.accelerator)
+        available = torch.cuda.device_count() if device.type == "cuda" else None
+        launcher = cluster()
         started = None if isinstance(launcher, LightningEnvironment) else launcher.world_size()
         if trainer.nodes > 1 and started is None:
             raise UserError(f"trainer.nodes={trainer.nodes} needs torchrun or srun to start the processes")
@@ -59,12 +62,11 @@ class Placement:
                 f"a batch of {data.batch_size} sequences cannot be shared among {devices} devices: "
                 f"change trainer.devices, or make data.batch_tokens a multiple of {devices * data.seq_len}"
             )
-        each, most = data.batch_size // devices, max(trainer.micro_batch_tokens // data.seq_len, 1)
+        each = data.batch_size // devices
+        most = max(trainer.micro_batch_tokens // data.seq_len, 1)
         micro_batch = max(size for size in range(1, min(each, most) + 1) if each % size == 0)
-        dtype, compiled = (
-            pick_dtype(trainer.precision, device),
-            wants_compiling(trainer.compile, config.backend, device),
-        )
+        dtype = pick_dtype(trainer.precision, device)
+        compiled = wants_compiling(trainer.compile, config.backend, device)
         return cls(
             device,
             dtype,

@@ -52,11 +52,14 @@ def initial_model(plan: Plan, trust_code: bool) -> tuple[Decoder, Tokenizer, lis
     config, lines, frozen = plan.config, [], []
     if plan.checkpoint:
         saved = Trained.of(plan.checkpoint, trust_code)
-        model, tokenizer, frozen = saved.build(config.backend), saved.tokenizer, plan.checkpoint.frozen
+        model = saved.build(config.backend)
+        tokenizer = saved.tokenizer
+        frozen = plan.checkpoint.frozen
     elif plan.source:
         tokenizer = plan.source.tokenizer
         model, new = plan.source.converted(config.model, config.attention, config.backend, config.seed)
-        copied, plan.source = [name for name, _ in model.named_parameters() if name not in new], None
+        copied = [name for name, _ in model.named_parameters() if name not in new]
+        plan.source = None
         if config.optimizer.only_new and not new:
             raise UserError("optimizer.only_new=true leaves nothing to train: choose an attention with new parameters")
         frozen = copied if config.optimizer.only_new else []

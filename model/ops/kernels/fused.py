@@ -80,7 +80,9 @@ def _band(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, starts: Tensor, ba
 @custom_op("skimlm::band_backward", mutates_args=())
 def _band_backward(dout: Tensor, saved: list[Tensor], band: list[int]) -> list[Tensor]:
     q, k, v, positions, starts, out, lse = saved
-    branch, layout, dq = launch.Branch(k, v, Band(*band), out, lse), Layout(positions, starts), torch.empty_like(q)
+    branch = launch.Branch(k, v, Band(*band), out, lse)
+    layout = Layout(positions, starts)
+    dq = torch.empty_like(q)
     with torch.cuda.device_of(q):
         statistics, _ = launch.band_query_gradient(q, branch, layout, dout, dq)
         return [dq, *launch.band_key_gradients(q, branch, layout, dout, statistics, q.dtype)]
@@ -103,7 +105,9 @@ def _nsa(
 
 @custom_op("skimlm::nsa_backward", mutates_args=())
 def _nsa_backward(dout: Tensor, saved: list[Tensor], blocks: list[int], window: int) -> list[Tensor]:
-    (q, *kv, gates, positions, starts), (*results, owners, order), sizes = saved[:10], saved[10:], Blocks(*blocks)
+    q, *kv, gates, positions, starts = saved[:10]
+    *results, owners, order = saved[10:]
+    sizes = Blocks(*blocks)
     branches = [
         launch.Branch(*x) for x in zip(kv[::2], kv[1::2], sizes.bands(window), results[::2], results[1::2], strict=True)
     ]

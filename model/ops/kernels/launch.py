@@ -42,7 +42,9 @@ def _floats(like: Tensor, *size: int) -> Tensor:
 
 def band_forward(q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout) -> Branch:
     (B, T, H, _), shape = q.shape, shape_of(q, v)
-    tile, out, lse = tile_for("band_forward", shape, q), q.new_empty(B, T, H, shape.E), _floats(q, B, T, H)
+    tile = tile_for("band_forward", shape, q)
+    out = q.new_empty(B, T, H, shape.E)
+    lse = _floats(q, B, T, H)
     band_kernels.band_forward[(cdiv(T * shape.G, tile.M) * B * shape.KH,)](
         q, k, v, layout.positions, layout.starts, out, lse, None, B, T, k.shape[1], shape, band, 1, **tile.options()
     )
@@ -100,16 +102,20 @@ def chunks(q: Tensor, v: Tensor, blocks: Blocks) -> Iterator[tuple[slice, slice]
 
 def pick_owners(q: Tensor, k_cmp: Tensor, lse: Tensor, blocks: Blocks, layout: Layout, key_count: int) -> Tensor:
     """The far blocks of one chunk, as `selection.pick_blocks` numbers them."""
-    (B, T, _, _), shape, block_count = q.shape, shape_of(q, k_cmp), cdiv(key_count, blocks.select_block)
+    B, T, _, _ = q.shape
+    shape = shape_of(q, k_cmp)
+    block_count = cdiv(key_count, blocks.select_block)
     tile, group = tile_for("block_scores", shape, q), padded(shape.G, 1)
     tile = tile._replace(M=max(tile.M, group))
-    scores, tokens = _floats(q, B, shape.KH, block_count, T), min(tile.M // group, blocks.sparse_from)
+    scores = _floats(q, B, shape.KH, block_count, T)
+    tokens = min(tile.M // group, blocks.sparse_from)
     selection.block_scores[(cdiv(T, tokens) * B * shape.KH,)](
         *(q, k_cmp, lse, layout.positions, layout.starts, scores, B, T, k_cmp.shape[1], block_count, shape, blocks),
         TOKENS=tokens,
         **tile.options(),
     )
-    tile, owners = tile_for("pick_blocks", shape, q), q.new_empty(B, T, shape.KH, blocks.far_count, dtype=torch.int32)
+    tile = tile_for("pick_blocks", shape, q)
+    owners = q.new_empty(B, T, shape.KH, blocks.far_count, dtype=torch.int32)
     selection.pick_blocks[(cdiv(T, tile.M) * B * shape.KH,)](
         scores, layout.positions, layout.starts, owners, B, T, key_count, block_count, shape, blocks, **tile.options()
     )
@@ -137,12 +143,10 @@ def nsa_forward(
     order = torch.empty_like(owners, dtype=torch.int64)
     for chunk in chunks(q, selected.v, blocks):
         rows, here = chunk[0], Layout(layout.positions[chunk], layout.starts[chunk])
-        queries, k, v, plan = (
-            q[chunk],
-            selected.k[rows],
-            selected.v[rows],
-            (owners[chunk].view(-1), order[chunk].view(-1)),
-        )
+        queries = q[chunk]
+        k = selected.k[rows]
+        v = selected.v[rows]
+        plan = owners[chunk].view(-1), order[chunk].view(-1)
         picked = pick_owners(queries, compressed.k[rows], compressed.lse[chunk], blocks, here, k.shape[1])
         torch.sort(picked.view(-1), stable=True, out=plan)
         grid, sizes = _far_launch("far_forward", queries, v, picked, blocks)
@@ -220,7 +224,8 @@ def _band_splits(
 
 def band_decode(q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout) -> Tensor:
     (B, T, H, _), shape = q.shape, shape_of(q, v)
-    (*parts, splits), out = _band_splits(q, k, v, band, layout, None), q.new_empty(B, T, H, shape.E)
+    *parts, splits = _band_splits(q, k, v, band, layout, None)
+    out = q.new_empty(B, T, H, shape.E)
     decode.band_decode[(B * T * shape.KH,)](*parts, out, shape, splits)
     return out
 
@@ -229,7 +234,8 @@ def nsa_decode(q: Tensor, kv: list[Tensor], gates: Tensor, blocks: Blocks, windo
     (B, T, H, _), (k_cmp, v_cmp, k_slc, _, k_win, _), shape = q.shape, kv, shape_of(q, kv[3])
     products, out = _floats(q, B, T, H, k_cmp.shape[1]), q.new_empty(B, T, H, shape.E)
     *parts, splits = _band_splits(q, k_cmp, v_cmp, blocks.compressed, layout, products)
-    tile, picks = tile_for("nsa_decode", shape, q), q.new_empty(B, T, shape.KH, blocks.far_count, dtype=torch.int32)
+    tile = tile_for("nsa_decode", shape, q)
+    picks = q.new_empty(B, T, shape.KH, blocks.far_count, dtype=torch.int32)
     decode.nsa_decode[(B * T * shape.KH,)](
         *(q, *kv[2:], gates, layout.positions, layout.starts, *parts, products, picks, out),
         *(T, k_slc.shape[1], k_cmp.shape[1], k_win.shape[1], shape, blocks, *blocks.bands(window)[1:], splits),

@@ -47,11 +47,10 @@ class Call:
         bands, far, scored = list(self.constants) or [Band()], 0, 0
         if self.function is nsa_attention:
             blocks = Blocks(*(options[name] for name in Blocks._fields))
-            bands, choosing = list(blocks.bands(options["window"])), positions[positions >= blocks.sparse_from]
-            far, scored = (
-                len(choosing) * blocks.far_count * blocks.select_block,
-                int(blocks.compressed.visible(choosing)[1].sum()),
-            )
+            bands = list(blocks.bands(options["window"]))
+            choosing = positions[positions >= blocks.sparse_from]
+            far = len(choosing) * blocks.far_count * blocks.select_block
+            scored = int(blocks.compressed.visible(choosing)[1].sum())
         pairs = sum(int((stop - first).sum()) for first, stop in (band.visible(positions) for band in bands))
         return Counter(
             band_forward=pairs * (qk + pv),

@@ -94,7 +94,9 @@ def fla(call: Call) -> Iterator[Rival]:
     q, options = call.tensors[0], call.options or {}
     if call.function is not nsa_attention or not find_spec("fla") or _length(call) != q.shape[1]:
         return
-    tensors, block, window = [q, *call.tensors[3:5], call.tensors[7]], options["select_block"], options["window"]
+    tensors = [q, *call.tensors[3:5], call.tensors[7]]
+    block = options["select_block"]
+    window = options["window"]
     own_window = find_spec("flash_attn") is not None
 
     def theirs(q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> Tensor:

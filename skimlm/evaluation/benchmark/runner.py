@@ -48,10 +48,8 @@ class Runner:
     def __init__(self, config: BenchmarkConfig, attentions: Mapping[str, dict[str, Any]]) -> None:
         self.config, self.attentions, self.started = config, attentions, time.monotonic()
         self.device = pick_device(config.device)
-        self.dtype, self.backend = (
-            pick_dtype(config.precision, self.device),
-            resolve_backend(config.backend, self.device),
-        )
+        self.dtype = pick_dtype(config.precision, self.device)
+        self.backend = resolve_backend(config.backend, self.device)
         try:
             self.peers = [*PEERS, *map(_peer, config.peers)]
         except (ImportError, ValueError) as error:
@@ -112,7 +110,8 @@ class Runner:
             if noise
             else stretch(self._text(), 0, sweep.batch * length)
         )
-        ids, boundaries = torch.from_numpy(tokens.astype(np.int64)).view(sweep.batch, length).to(self.device), None
+        ids = torch.from_numpy(tokens.astype(np.int64)).view(sweep.batch, length).to(self.device)
+        boundaries = None
         if sweep.documents > 1:
             boundaries = torch.zeros_like(ids, dtype=torch.bool)
             boundaries[:, rng.choice(np.arange(1, length), min(sweep.documents, length) - 1, replace=False)] = True
@@ -123,7 +122,8 @@ class Runner:
         case = dict(shape=shape, inputs="text" if self.trained else sweep.inputs, documents=sweep.documents)
         case |= dict(batch=sweep.batch, length=length, attention=attention)
         out_of_time = self.config.max_minutes and time.monotonic() - self.started > 60 * self.config.max_minutes
-        workload, checked = None if out_of_time else self.workload(sweep, shape, length, attention), set()
+        workload = None if out_of_time else self.workload(sweep, shape, length, attention)
+        checked = set()
         # Inference comes last, because it casts the weights.
         for phase, level in sorted(sweep.jobs, key=lambda job: job[0] in INFERENCE):
             row = (
@@ -161,7 +161,8 @@ class Runner:
             if with_peers and level == "step" and row["attention"] == "dense" and phase in ("train", "generate"):
                 yield row | self._time_peer("transformers", lambda: llama_work(workload, phase), phase)
             return
-        work, flops = op_work(calls, phase), sum(call.forward_flops() for call in calls) * PASSES[phase]
+        work = op_work(calls, phase)
+        flops = sum(call.forward_flops() for call in calls) * PASSES[phase]
         timed = self._time(work, phase)
         yield (
             row

@@ -27,14 +27,17 @@ def tune(runner: Runner, head_shape: str) -> Iterator[str]:
     for phase in phases:
         (call,) = workload.calls(phase)
         runner.check(call, call)
-        q, shape, want = call.tensors[0], shape_of(call.tensors[0], call.tensors[4]), results(call)
+        q = call.tensors[0]
+        shape = shape_of(call.tensors[0], call.tensors[4])
+        want = results(call)
 
         def clock(phase: Phase = phase, call: Call = call) -> float:
             work = op_work([call], phase)
             return timing.milliseconds(timing.as_graph(work, device) if phase == "decode" else work, device, 0.1)
 
         for kernel in (name for name in tiles.CANDIDATES if (name in tiles.DECODING) == (phase == "decode")):
-            key, best = tiles.tuning_key(kernel, shape, q.dtype), tiles.tile_for(kernel, shape, q)
+            key = tiles.tuning_key(kernel, shape, q.dtype)
+            best = tiles.tile_for(kernel, shape, q)
             before = fastest = clock()
             for tile in (tile for tile in tiles.CANDIDATES[kernel] if tile != best):
                 chosen[key] = tile

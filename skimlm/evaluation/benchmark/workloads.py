@@ -127,7 +127,8 @@ class Workload:
         return forward, [x, *attention.parameters()]
 
     def _attention_input(self, index: int, phase: Phase) -> Tensor:
-        model, ids = self.model, self.ids[:1, -1:].repeat(self.decode_batch, 1) if phase == "decode" else self.ids
+        model = self.model
+        ids = self.ids[:1, -1:].repeat(self.decode_batch, 1) if phase == "decode" else self.ids
         seen = [torch.randn(*ids.shape, model.config.dim, device=ids.device, dtype=self.dtype)]
         if not self.noise:
             attention = list(model.attentions())[index]

@@ -18,10 +18,8 @@ def far_accuracy(run: Run) -> float | None:
 def summary(entries: list[Entry]) -> list[Row]:
     rows = []
     for entry in entries:
-        losses, needles = (
-            entry.values("validation loss"),
-            [x for run in entry.runs if (x := far_accuracy(run)) is not None],
-        )
+        losses = entry.values("validation loss")
+        needles = [x for run in entry.runs if (x := far_accuracy(run)) is not None]
         means = {figure: fmean(entry.values(figure)) for figure in entry.runs[0].figures}
         rows.append({
             "attention": entry.name,

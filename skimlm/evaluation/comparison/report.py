@@ -84,7 +84,8 @@ def compare(runs: list[Run], grid_changes: dict[str, Any], loading: dict[str, An
 def _long_tables(entries: list[Entry]) -> dict[str, list[Row]]:
     tables: dict[str, list[Row]] = {"loss": [], "loss_by_position": [], "needles": []}
     for name, run in [(entry.name, run) for entry in entries for run in entry.runs]:
-        who, flops = {"attention": name, "seed": run.config["seed"]}, run.about["flops_per_token"]
+        who = {"attention": name, "seed": run.config["seed"]}
+        flops = run.about["flops_per_token"]
         kept = "step", "tokens", "seconds", "val/loss", "val/bits_per_byte"
         tables["loss"] += [
             who | {k: row[k] for k in kept} | {"flops": row["tokens"] * flops} for row in run.rows if "val/loss" in row
