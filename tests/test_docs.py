@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from hydra.core.global_hydra import GlobalHydra
 
 import skimlm
 from skimlm.model.ops import Blocks
@@ -27,7 +28,8 @@ def shrinking(script, arguments):
     """Of two values for one key, Hydra takes the later."""
     if "resume=" in arguments:
         return ["trainer.max_steps=7"]
-    training = SHORT + ([] if "init_from=" in arguments else SMALL_SHAPE)
+    shape = [*SMALL_SHAPE, f"model.layers={4 if 'pattern=' in arguments else 1}"]
+    training = SHORT + ([] if "init_from=" in arguments else shape)
     grid = [f"needle.{x}" for x in FEW_NEEDLES]
     return {
         "train": training + ["data.seq_len=384"] * ("experiment=extend" in arguments),
@@ -58,11 +60,17 @@ def home(tmp_path_factory):
     return home
 
 
+def train_here(overrides):
+    """A process for each run would take most of the time, and tests/test_compare.py covers that."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(GlobalHydra.instance(), "hydra", None)
+        succeeds("train", *overrides)
+
+
 @pytest.fixture
 def at_home(home, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "home"))
-    # A process for each run would take most of the time, and tests/test_compare.py covers that.
-    monkeypatch.setattr("skimlm.training.series.train_apart", lambda overrides: succeeds("train", *overrides))
+    monkeypatch.setattr("skimlm.training.series.train_apart", train_here)
     return tmp_path / "home"
 
 
