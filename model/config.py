@@ -46,7 +46,7 @@ class ModelConfig(Settings):
     mlp_dim: PositiveInt
     qk_norm: bool
     tie_embeddings: bool
-    rope_theta: Annotated[float, Field(gt=1)]
+    rope_theta: PositiveFloat
     norm_eps: PositiveFloat
     qkv_bias: bool = False
     out_bias: bool = False
@@ -60,4 +60,6 @@ class ModelConfig(Settings):
             raise UserError(f"model.heads={self.heads} must be a multiple of model.kv_heads={self.kv_heads}")
         if self.head_dim % 2:
             raise UserError(f"model.head_dim={self.head_dim} must be even, because RoPE rotates pairs")
+        if self.rope_scaling.kind == "yarn" and self.rope_theta == 1:
+            raise UserError("model.rope_theta=1 gives YaRN no frequencies to tell apart: raise it")
         return self

@@ -1,9 +1,9 @@
 """Native Sparse Attention (Yuan et al., arXiv 2502.11089)."""
 
-from typing import Annotated, Literal, get_args
+from typing import Literal, get_args
 
 import torch
-from pydantic import Field, validate_call
+from pydantic import validate_call
 from torch import Tensor, nn
 
 from skimlm.model.attention.base import Attention, Context, Insight, KeyValue, Selection
@@ -48,7 +48,7 @@ class NSA(Attention):
         window: Size,
         compressor: Literal["mlp", "pool"],
         shared_kv: bool,
-        branches: Annotated[set[Branch], Field(min_length=1)],
+        branches: set[Branch],
     ) -> None:
         super().__init__(config)  # its `kv` serves the selected branch
         self.blocks = Blocks(compress_block, compress_stride, select_block, select_count)

@@ -49,10 +49,11 @@ def sdpa(call: Call) -> Iterator[Rival]:
 
 @cache
 def _compiled_flex() -> tuple[Any, Any]:
+    from torch._functorch import config as autograd_config
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     torch._dynamo.config.recompile_limit = 256  # past the limit it would run uncompiled, and flatter us
-    torch._functorch.config.donated_buffer = False  # or its backward pass could not be timed alone, many times
+    autograd_config.donated_buffer = False  # or its backward pass could not be timed alone, many times
     return torch.compile(create_block_mask), torch.compile(flex_attention, dynamic=False)
 
 
