@@ -66,7 +66,7 @@ class Cache:
         self.length = 0  # columns written, padding included
         self.column = torch.empty(0)  # the same, on the device
         self.lengths = torch.empty(0)  # [B, 1]: tokens in the last document of each row
-        self._plain = True
+        self.plain = True  # every row is one document, and `length` is up to date
 
     def layout(self, ids: Tensor, boundaries: Tensor | None) -> Layout:
         """Where the next tokens go."""
@@ -78,8 +78,8 @@ class Cache:
         if batch != len(self.lengths):
             raise UserError(f"this cache holds {len(self.lengths)} rows, not {batch}: use a new cache for a new batch")
         # A step that a graph may replay must not read the length on the host. A prefill may, and is faster for it.
-        self._plain &= boundaries is None and (self.capacity is None or not self.length)
-        if self._plain:
+        self.plain &= boundaries is None and (self.capacity is None or not self.length)
+        if self.plain:
             return Layout.plain(batch, tokens, self.length + tokens, ids.device)
         boundaries = torch.zeros_like(ids, dtype=torch.bool) if boundaries is None else boundaries
         return Layout.packed(boundaries, self.column, self.lengths)
@@ -127,12 +127,15 @@ class _LayerCache(Buffers):
         tokens, (block, stride) = rows.shape[1], band[:2]
         rows = self.recent(f"{name}.tail", rows, block - 1)
         positions = self.recent(f"{name}.positions", positions, block - 1)
+        length = self.cache.length
+        if self.cache.plain and length and band.key_count(length) == band.key_count(length + tokens):
+            return self.tensors[name]  # no block ends here
         # Every slot whose block may end among the new rows, wherever each row's document starts.
         count = (tokens + stride - 2) // stride + 1
         slots = ((self.cache.column - (block - 1)) // stride).clamp(min=0) + torch.arange(count, device=rows.device)
         cells = slots * stride - (self.cache.column - (rows.shape[1] - tokens))
         summaries, begins = _summarise_blocks(rows, positions, cells, band, summarise)
-        buffer = self._reserve(name, summaries, (self.cache.capacity or self.cache.length + tokens) // stride + 2)
+        buffer = self._reserve(name, summaries, (self.cache.capacity or length + tokens) // stride + 2)
         finished_earlier = (begins < 0).view(*begins.shape, *[1] * (summaries.ndim - 2))
         return buffer.index_copy_(1, slots, torch.where(finished_earlier, buffer[:, slots], summaries))
 

@@ -10,6 +10,10 @@ def parameter_count(model: nn.Module) -> int:
     return sum(p.numel() for p in model.parameters())
 
 
+def parameters_in_use(model: Decoder, length: int) -> int:
+    return parameter_count(model) - sum(attention.idle_parameters(length) for attention in model.attentions())
+
+
 def work_against_dense(model: Decoder, length: int) -> float:
     """Query-key pairs, over those of dense attention."""
     return sum(attention.pairs(length) for attention in model.attentions()) / (len(model.layers) * Band().pairs(length))

@@ -99,7 +99,7 @@ def train_all(request: Request, trust_code: bool) -> tuple[Path, list[Path]]:
 
     from skimlm.training.series import checked_models, matching_mlp_dims, train_apart
 
-    widths = matching_mlp_dims(checked_models(configs, trust_code))
+    widths = matching_mlp_dims(checked_models(configs, trust_code), configs[request.attentions[0]].data.seq_len)
     for seed in dict.fromkeys(request.seeds):
         for attention in configs:
             folders.append(folder := out / f"{attention}-seed{seed}")

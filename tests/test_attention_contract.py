@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from skimlm.errors import UserError
 from skimlm.model.generation import generate, prefill
-from skimlm.model.work import work_against_dense
+from skimlm.model.work import parameter_count, parameters_in_use, work_against_dense
 from tests.helpers import (
     assert_close,
     boundaries_of,
@@ -206,6 +206,13 @@ def test_the_fused_model_compiles_to_one_graph_for_any_documents(attention):
         outs = [run(ids, boundaries=boundaries_of([7, 143])) for run in (compiled, model)]
     for a, b in zip(*(torch.autograd.grad(out.square().mean(), list(model.parameters())) for out in outs), strict=True):
         assert_close(a, b, 1e-5)
+
+
+def test_exactly_the_idle_parameters_get_no_gradient(attention):
+    model, _ = small_model(attention)
+    model(random_ids(2, 257)).square().mean().backward()
+    idle = sum(int((p.grad == 0).sum()) for p in model.layers.parameters())
+    assert idle == parameter_count(model) - parameters_in_use(model, 257)
 
 
 def test_work_is_counted_and_an_unknown_setting_is_refused(attention):

@@ -102,6 +102,10 @@ class Attention(nn.Module, ABC):
     def uses_per_token(self, projection: nn.Linear) -> float:
         return 1
 
+    def idle_parameters(self, length: int) -> int:
+        """Those that no input of this length reads. A fair comparison leaves them out."""
+        return 0
+
     def check_length(self, length: int) -> None:
         """Raise `UserError` if an input cannot be this long."""
 

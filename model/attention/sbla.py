@@ -92,6 +92,9 @@ class SBLA(Attention):
             projection, 1
         )
 
+    def idle_parameters(self, length: int) -> int:
+        return self.block_position[length // self.far.block :].numel()
+
     def check_length(self, length: int) -> None:
         if length > len(self.block_position) * self.far.block:
             raise UserError(

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from skimlm.model.ops import reference_decode
 from skimlm.model.ops.geometry import Band, Blocks, Layout
 from skimlm.model.ops.reference_selection import far_blocks
-from skimlm.model.ops.tiling import LOG2E, Runs, band_tiles, far_chunks, widen
+from skimlm.model.ops.tiling import LOG2E, Runs, band_tiles, far_chunks, needs_gradient, widen
 
 
 def band_attention(q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout) -> Tensor:
-    return _Attention.apply(q, k, v, *band.columns(layout, k.shape[1]), None, 0)
+    return _attention(q, k, v, *band.columns(layout, k.shape[1]), None, 0)
 
 
 def nsa_attention(q: Tensor, kv: list[Tensor], gates: Tensor, blocks: Blocks, window: int, layout: Layout) -> Tensor:
@@ -26,8 +27,13 @@ def nsa_attention(q: Tensor, kv: list[Tensor], gates: Tensor, blocks: Blocks, wi
     far_columns = torch.where(far < 0, -1, layout.starts[..., None, None] + far * blocks.select_block)
     near = blocks.near.columns(layout, k_slc.shape[1])
     out = gates[..., 0:1] * band_attention(q, k_cmp, v_cmp, blocks.compressed, layout)
-    out = out.addcmul(gates[..., 1:2], _Attention.apply(q, k_slc, v_slc, *near, far_columns, blocks.select_block))
+    out = out.addcmul(gates[..., 1:2], _attention(q, k_slc, v_slc, *near, far_columns, blocks.select_block))
     return out.addcmul(gates[..., 2:3], band_attention(q, k_win, v_win, Band.window(window), layout)).to(q.dtype)
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, far: Tensor | None, block: int) -> Tensor:
+    decoding = q.shape[1] == 1 and not needs_gradient(q, k, v)
+    return (reference_decode.attend if decoding else _Attention.apply)(q, k, v, first, stop, far, block)
 
 
 class _Attention(torch.autograd.Function):

@@ -23,6 +23,10 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
 def hide(hidden: Tensor, dtype: torch.dtype) -> Tensor:
     """A bias for scores. Adding it is much faster than a broadcast `masked_fill`."""
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)

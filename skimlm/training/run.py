@@ -15,7 +15,7 @@ from skimlm.data.mixture import Mixture
 from skimlm.errors import UserError
 from skimlm.hardware import provenance
 from skimlm.model.ops.backend import resolve_backend
-from skimlm.model.work import parameter_count, training_flops_per_token
+from skimlm.model.work import parameters_in_use, training_flops_per_token
 from skimlm.paths import write_text
 from skimlm.settings import differences
 from skimlm.terminal import command_line
@@ -81,7 +81,7 @@ def _describe_run(module: LanguageModel) -> None:
     earlier_id = checkpoint.wandb_run_id if checkpoint and continues else folder.read_about().get("wandb_run_id")
     about = {
         "wandb_run_id": earlier_id or secrets.token_hex(6),
-        "parameters": parameter_count(module.model),
+        "parameters": parameters_in_use(module.model, module.config.data.seq_len),
         "flops_per_token": training_flops_per_token(module.model, module.config.data.seq_len),
         "data_fingerprint": module.mixture.fingerprint,
         "devices": module.placement.devices,

@@ -15,7 +15,7 @@ from skimlm.evaluation.needle import Search
 from skimlm.evaluation.subject import Subject
 from skimlm.model.build import build_model
 from skimlm.model.decoder import Decoder
-from skimlm.model.work import parameter_count
+from skimlm.model.work import parameters_in_use
 from skimlm.training.config import RunConfig
 from skimlm.training.stopping import STOP_SIGNALS
 
@@ -35,11 +35,11 @@ def checked_models(configs: dict[str, RunConfig], trust_code: bool) -> dict[str,
     return models
 
 
-def matching_mlp_dims(models: dict[str, Decoder]) -> dict[str, int]:
+def matching_mlp_dims(models: dict[str, Decoder], length: int) -> dict[str, int]:
     """MLP widths, in steps of 8, that bring each model nearest the smallest."""
-    smallest, widths = min(map(parameter_count, models.values())), {}
+    counts, widths = {name: parameters_in_use(model, length) for name, model in models.items()}, {}
     for name, model in models.items():
-        surplus = (parameter_count(model) - smallest) / (3 * model.config.dim * model.config.layers)
+        surplus = (counts[name] - min(counts.values())) / (3 * model.config.dim * model.config.layers)
         widths[name] = max(model.config.mlp_dim - 8 * round(surplus / 8), 8)
     return widths
 

@@ -9,6 +9,7 @@ from torch.library import custom_op
 from skimlm.errors import UserError
 from skimlm.model.ops.geometry import Band, Blocks, Layout
 from skimlm.model.ops.kernels import launch
+from skimlm.model.ops.tiling import needs_gradient
 
 DECODE_TOKENS = 4  # up to this many queries in a row, sharing out the keys beats tiling the queries
 MAX_HEAD_SIZE = 256
@@ -63,8 +64,7 @@ def _places(layout: Layout) -> tuple[Tensor, Tensor]:
 
 
 def _is_decoding(*tensors: Tensor) -> bool:
-    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    return tensors[0].shape[1] <= DECODE_TOKENS and not needs_gradient
+    return tensors[0].shape[1] <= DECODE_TOKENS and not needs_gradient(*tensors)
 
 
 def _like_output(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
