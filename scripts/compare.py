@@ -28,7 +28,7 @@ from skimlm.training.config import RunConfig
 
 TRAINING_ONLY = "attentions=", "seeds=", "match_parameters="
 LATER_CHANGES = "attentions", "seeds", *(f"needle.{key}" for key in Grid.model_fields)  # these continue a comparison
-OUTPUTS = "report.html", "summary.csv", "runs.csv", "needles.csv", "loss*.*", "needle_*.p??"
+OUTPUTS = "report.html", "summary.csv", "runs.csv", "needles.csv", "loss*.*", "needle_*.p??", "costs.p??"
 
 
 class Request(Settings):

@@ -38,7 +38,7 @@ def test_a_comparison_trains_continues_and_reports(tmp_path):
     assert float(nsa["parameters"]) == pytest.approx(float(dense["parameters"]), rel=0.02)
     assert re.findall(r"Unequal: (\S+):", output) == ["model.mlp_dim"]
     assert len({json.loads(path.read_text())["data_fingerprint"] for path in tmp_path.glob("*/run.json")}) == 1
-    assert {path.name for path in tmp_path.glob("*.pdf")} == {"loss.pdf", "loss_by_position.pdf", "needle_single.pdf"}
+    assert {path.stem for path in tmp_path.glob("*.pdf")} == {"loss", "loss_by_position", "needle_single", "costs"}
     assert len(table(tmp_path / "needles.csv")) == 16 and all(
         row["torch"] and row["hardware"] for row in table(tmp_path / "runs.csv")
     )

@@ -11,6 +11,7 @@ from skimlm.evaluation.needle_pictures import LEGEND, draw_map
 from skimlm.plots import picture, short_number
 
 POSITION_BINS = 8
+COSTS = "training tokens/s", "decoding tokens/s", "peak MB", "cache kB"
 
 
 def draw_all(out: Path, entries: list[Entry]) -> Iterator[tuple[str, Path]]:
@@ -33,6 +34,21 @@ def draw_all(out: Path, entries: list[Entry]) -> Iterator[tuple[str, Path]]:
                 axes.label_outer()
             axes.figure.supxlabel(LEGEND if len(entries) > 1 else LEGEND.replace("    ", "\n"), fontsize=8)
         yield f"Needles, {task}: exact match", files(f"needle_{task}")[0]
+    with picture(*files("costs"), columns=len(COSTS), size=(2.95, 2.6)) as (row,):
+        for axes, figure in zip(row, COSTS, strict=True):
+            _bars(axes, entries, figure)
+    yield "Speed and memory", files("costs")[0]
+
+
+def _bars(axes: Any, entries: list[Entry], figure: str) -> None:
+    """A dot for each seed."""
+    for place, entry in enumerate(entries):
+        values = entry.values(figure)
+        axes.bar(place, np.mean(values), color=f"C{place}")
+        axes.plot([place] * len(values), values, "k.", markersize=3)
+    axes.set_xticks(range(len(entries)), [entry.name for entry in entries])
+    axes.yaxis.set_major_formatter(short_number)
+    axes.set_title(figure)
 
 
 def _band(axes: Any, x: Any, curves: Any, name: str) -> None:
@@ -65,9 +81,8 @@ def _binned(run: Run) -> tuple[np.ndarray, np.ndarray]:
     bins = np.arange(len(targets)) * min(POSITION_BINS, len(targets)) // len(targets)
     counts = np.bincount(bins, targets)
     seen = counts > 0
-    return np.bincount(bins, targets * np.arange(len(targets)))[seen] / counts[seen], np.bincount(bins, nats)[
-        seen
-    ] / counts[seen]
+    positions, losses = (np.bincount(bins, x)[seen] / counts[seen] for x in (targets * np.arange(len(targets)), nats))
+    return positions, losses
 
 
 def _positions(row: Any, entries: list[Entry]) -> None:
