@@ -5,6 +5,7 @@ python scripts/harness.py checkpoint=runs/mine tasks=[hellaswag]
 
 import json
 import sys
+import traceback
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,9 +57,14 @@ def harness_command(settings: dict[str, Any]) -> None:
         raise UserError(f"lm-eval has no task {min(unknown)}: check its spelling, or set include_path")
     limits = dict(batch_size=request.batch_size, max_length=request.max_length or subject.training_length)
     model = HFLM(as_transformers(subject), backend="causal", tokenizer=subject.tokenizer.to_transformers(), **limits)
-    results = simple_evaluate(
-        model, tasks=request.tasks, num_fewshot=request.num_fewshot, limit=request.limit, task_manager=manager
-    )
+    try:
+        results = simple_evaluate(
+            model, tasks=request.tasks, num_fewshot=request.num_fewshot, limit=request.limit, task_manager=manager
+        )
+    except AssertionError as error:  # lm-eval checks lengths with assertions, some of which have no message
+        if not any(name in traceback.format_tb(error.__traceback__)[-1] for name in ("max_length", "max_ctx_len")):
+            raise
+        raise UserError(f"a task's answers do not fit in {model.max_length} tokens: raise max_length") from None
     write_text(out, json.dumps(results, indent=1, default=str))
     print(f"{make_table(results)}\nWrote {out}")
 

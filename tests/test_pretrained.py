@@ -13,6 +13,7 @@ from skimlm.checkpoint import find_checkpoint
 from skimlm.data.sources import builtin_prose
 from skimlm.errors import UserError
 from skimlm.model.generation import generate
+from tests import helpers
 from tests.helpers import (
     QUICK,
     SMALL_SHAPE,
@@ -317,3 +318,14 @@ def test_the_harness_has_our_log_likelihoods(exported, tmp_path, which):
             ids = torch.tensor(list((context + choice).encode()))
             want = model(ids[None, :-1])[0].log_softmax(-1).gather(1, ids[1:, None])[-len(choice) :].sum()
             assert score == pytest.approx(want.item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["multiple_choice", "generate_until"])
+def test_the_harness_says_when_an_answer_is_longer_than_the_context(exported, tmp_path, kind):
+    pytest.importorskip("lm_eval")
+    write_harness_task(tmp_path)
+    task = tmp_path / "local.yaml"
+    task.write_text(task.read_text().replace("multiple_choice", kind))
+    settings = f"checkpoint={exported('nsa')[0]}", "tasks=[local]", f"include_path={tmp_path}", "max_length=4"
+    code, output = helpers.run("harness", *settings)
+    assert code == 2 and output.strip().endswith("do not fit in 4 tokens: raise max_length")
