@@ -54,7 +54,9 @@ class Store:
     def describe(self) -> str:
         counts = self.counts
         short = f", {counts.short:,} too short" if counts.short else ""
-        read = f"{counts.documents:,} documents read ({counts.empty:,} empty{short}, {counts.held_out:,} held out from)"
+        read = (
+            f"{counts.documents:,} documents read ({counts.empty:,} empty{short}, {counts.held_out:,} for validation)"
+        )
         return "; ".join(
             [f"{len(self.train):,} training and {len(self.validation):,} validation tokens", read, *self.notes]
         )

@@ -85,13 +85,19 @@ def test_unequal_runs_are_named(sweep):
 
 
 @pytest.mark.parametrize(
-    ("losses", "verdict"), [((2.0, 2.2, 2.15, 2.2), "within"), ((2.0, 2.05, 2.15, 2.2), "outside")]
+    ("losses", "verdict", "inconclusive"),
+    [
+        ((2.0, 2.2, 2.15, 2.2), "above dense's. That lies within", True),
+        ((2.0, 2.05, 2.15, 2.2), "above dense's. That lies outside", False),
+        ((2.15, 2.2, 2.0, 2.05), "below dense's. That lies outside", True),
+    ],
 )
-def test_a_difference_is_set_against_the_spread(sweep, losses, verdict):
+def test_the_windows_loss_is_set_against_the_spread(sweep, losses, verdict, inconclusive):
     runs = [Run.read(sweep / name) for name in "1133"]
     for seed, (one, loss) in enumerate(zip(runs, losses, strict=True)):
         one.config["seed"], one.rows[-1]["val/loss"], one.decoding = seed % 2, loss, {"decoding tokens/s": 1}
-    assert f"above dense's. That lies {verdict} the spread" in next(findings.verdicts(group(runs)))
+    first, *others = findings.verdicts(group(runs))
+    assert verdict in first and [line.partition(":")[0] for line in others] == ["Inconclusive"] * inconclusive
 
 
 def test_bad_requests_are_refused(sweep, tmp_path):

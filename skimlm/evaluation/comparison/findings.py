@@ -35,12 +35,14 @@ def summary(entries: list[Entry]) -> list[Row]:
 
 def verdicts(entries: list[Entry]) -> Iterator[str]:
     (base, *others), rows = entries, summary(entries)
+    control_ties = False
     for entry, row in zip(others, rows[1:], strict=True):
         # Losses per token do not compare across tokenizers.
         same_tokens = len({x.runs[0].config["data"]["tokenizer"] for x in (base, entry)}) == 1
         figure = "validation loss" if same_tokens else "bits per byte"
         ours, theirs = entry.values(figure), base.values(figure)
         gap, spread = fmean(ours) - fmean(theirs), max(max(x) - min(x) for x in (ours, theirs))
+        control_ties |= (base.name, entry.name) == ("dense", "window") and gap <= spread
         if min(len({run.config["seed"] for run in x.runs}) for x in (base, entry)) < 2:
             meaning = "One seed cannot tell that from chance"
         else:
@@ -49,6 +51,11 @@ def verdicts(entries: list[Entry]) -> Iterator[str]:
         yield (
             f"{entry.name}: {figure} {abs(gap):.4f} ({abs(gap) / fmean(theirs):.1%}) {'above' if gap > 0 else 'below'} "
             f"{base.name}'s. {meaning}. It trains at {training:.2f}× and decodes at {decoding:.2f}× the speed."
+        )
+    if control_ties:
+        yield (
+            "Inconclusive: the window does as well as dense attention, so these losses cannot show what a sparse "
+            "attention misses of the far context. Train for longer, on longer documents or with a larger vocabulary."
         )
 
 
