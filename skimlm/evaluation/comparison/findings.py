@@ -55,7 +55,7 @@ def verdicts(entries: list[Entry]) -> Iterator[str]:
     if control_ties:
         yield (
             "Inconclusive: the window does as well as dense attention, so these losses cannot show what a sparse "
-            "attention misses of the far context. Train for longer, on longer documents or with a larger vocabulary."
+            "attention misses of the far context. Train a larger model, for longer, or on longer documents."
         )
 
 
