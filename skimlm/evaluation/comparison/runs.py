@@ -20,12 +20,13 @@ from skimlm.evaluation.loading import Loading
 from skimlm.evaluation.needle import Search
 from skimlm.evaluation.needle_report import publish, score_all
 from skimlm.evaluation.subject import Subject
+from skimlm.model.decoder import Decoder
 from skimlm.model.generation import prefill, stream
 from skimlm.run_folder import Row, RunFolder, read_json
 from skimlm.settings import attention_name, flatten
 from skimlm.tracking import Tracker
 
-DECODE_STEPS = 32
+DECODE_STEPS, MOST_REPLIES, DECODE_SECONDS = 32, 16, 1.0
 # These change how a run is watched or placed, and not what it learns.
 INCIDENTAL = ("seed", "logger.", "checkpoint.", "needle.", "data.workers", "trainer.max_minutes", "trainer.validate_")
 
@@ -84,12 +85,20 @@ class Run:
             publish(search, self.cells, out, tracker)
 
         model, prompt = subject.model, stretch(search.haystack, 0, decode_length).tolist()
-        stamps = [time.perf_counter() for _ in stream(model, [prompt[:-DECODE_STEPS] or prompt], DECODE_STEPS)]
         with torch.inference_mode():
             cache = model.new_cache(decode_length)
             prefill(model, [prompt], cache)
-        step = median(after - before for before, after in pairwise(stamps))
-        self.decoding = {"decoding tokens/s": 1 / step, "cache kB": cache.nbytes / 1e3}
+        self.decoding = {"decoding tokens/s": _decoding_speed(model, prompt), "cache kB": cache.nbytes / 1e3}
+
+
+def _decoding_speed(model: Decoder, prompt: list[int]) -> float:
+    """The best of several replies, because a small model's is so short that any other work on the machine skews it."""
+    steps: list[float] = []
+    deadline = time.perf_counter() + DECODE_SECONDS
+    while not steps or (len(steps) < MOST_REPLIES and time.perf_counter() < deadline):
+        stamps = [time.perf_counter() for _ in stream(model, [prompt[:-DECODE_STEPS] or prompt], DECODE_STEPS)]
+        steps.append(median(after - before for before, after in pairwise(stamps)))
+    return 1 / min(steps)
 
 
 @dataclass
