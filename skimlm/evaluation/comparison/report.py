@@ -55,8 +55,8 @@ def compare(runs: list[Run], grid_changes: dict[str, Any], loading: dict[str, An
         _tag(
             "small",
             "Figures are means over seeds, and a spread is the highest minus the lowest. Needles: exact match over the "
-            f"cells at depth 0.5 or less within the training length. Decoding and cache: one row of {length:,} tokens. "
-            "Peak memory: of tensors on a GPU, and of the whole process on a CPU.",
+            f"cells at depth 0.5 or less within the training length. Decoding and cache: one row of {length:,} tokens, "
+            "at the best of several replies. Peak memory: of tensors on a GPU, and of the whole process on a CPU.",
         ),
         _tag("h2", "Unequal between these runs"),
         _list(unequal or ["Nothing but the attention."]),
