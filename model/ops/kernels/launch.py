@@ -10,7 +10,7 @@ from skimlm.model.ops.geometry import Band, Blocks, Layout
 from skimlm.model.ops.kernels import band as band_kernels
 from skimlm.model.ops.kernels import decode, far, selection
 from skimlm.model.ops.kernels.rows import Shape, padded
-from skimlm.model.ops.kernels.tiles import tile_for
+from skimlm.model.ops.kernels.tiles import LAUNCH_OPTIONS, tile_for
 
 CHUNK_BYTES = 512 << 20  # bounds the block scores and partial results that exist at once
 DECODE_PROGRAMS = 512  # enough to keep every multiprocessor loading
@@ -157,6 +157,7 @@ def nsa_forward(
         far.combine_branches[(cdiv(tokens * q.shape[2], height),)](
             *(compressed.out[chunk], selected.out[chunk], selected.lse[chunk], recent.out[chunk], *parts),
             *(gates[chunk], here.positions, out[chunk], tokens, shape, blocks, blocks.far_count * grid[1], height),
+            **LAUNCH_OPTIONS,
         )
         del parts  # or two chunks' worth would exist at once
     return out, branches, owners, order
@@ -226,7 +227,7 @@ def band_decode(q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout) -> 
     (B, T, H, _), shape = q.shape, shape_of(q, v)
     *parts, splits = _band_splits(q, k, v, band, layout, None)
     out = q.new_empty(B, T, H, shape.E)
-    decode.band_decode[(B * T * shape.KH,)](*parts, out, shape, splits)
+    decode.band_decode[(B * T * shape.KH,)](*parts, out, shape, splits, **LAUNCH_OPTIONS)
     return out
 
 

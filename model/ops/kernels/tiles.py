@@ -13,6 +13,9 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from skimlm.model.ops.kernels.rows import Shape, padded
 from skimlm.paths import cache_folder
 
+# The softmax relies on fused multiply-adds for its speed, and Triton plans to turn them off by default.
+LAUNCH_OPTIONS = {"enable_fp_fusion": True}
+
 
 class Tile(NamedTuple):
     M: int  # query rows
@@ -21,8 +24,7 @@ class Tile(NamedTuple):
     num_stages: int
 
     def options(self) -> dict[str, int]:
-        # The softmax relies on fused multiply-adds for its speed, and Triton plans to turn them off by default.
-        return self._asdict() | {"enable_fp_fusion": True}
+        return self._asdict() | LAUNCH_OPTIONS
 
 
 # By the bytes in a padded query or value: up to 128 (64 in bf16), 256, 512 and 1,024.
