@@ -42,6 +42,7 @@ def test_every_level_and_phase_is_timed(tmp_path):
 def test_packed_text_and_a_trained_model(tmp_path):
     train(tmp_path / "run")
     for setting in ("inputs=text", f"checkpoint={tmp_path / 'run'}"):
+        out = tmp_path / setting.partition("=")[0]
         succeeds(
             "benchmark",
             *SMALL,
@@ -51,10 +52,10 @@ def test_packed_text_and_a_trained_model(tmp_path):
             "levels=[op]",
             "phases=[train]",
             setting,
-            f"out={tmp_path}",
+            f"out={out}",
         )
-        assert [row["inputs"] for row in rows(tmp_path) if "ms" in row] == ["text"] * 4
-    assert rows(tmp_path)[0]["shape"] == "4/2/8"
+        assert [row["inputs"] for row in rows(out) if "ms" in row] == ["text"] * 4
+    assert rows(out)[0]["shape"] == "4/2/8"
 
 
 def right_and_wrong(call):
