@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -6,6 +7,10 @@ from hypothesis import Phase, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        from tests.interpreter import quicken
+
+        quicken()
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_UPDATE_DOWNLOAD_COUNTS="0")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
