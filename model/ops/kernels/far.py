@@ -34,10 +34,10 @@ def _queries(Order, packed, end, SHAPE: tl.constexpr, BLOCKS: tl.constexpr):
 
 
 @triton.jit
-def _products(q, k, real, SHAPE: tl.constexpr, BLOCKS: tl.constexpr, N: tl.constexpr):
-    products = tl.dot(q, k.T, input_precision=SHAPE.precision)
+def _products(a, b, is_key, SHAPE: tl.constexpr, BLOCKS: tl.constexpr, N: tl.constexpr):
+    products = tl.dot(a, b.T, input_precision=SHAPE.precision)
     if BLOCKS.select_block % N != 0:
-        products = tl.where(real[None, :], products, float("-inf"))
+        products = tl.where(is_key, products, float("-inf"))
     return products
 
 
@@ -55,7 +55,7 @@ def far_forward(
         k, v = load_rows(K, key_rows, real, SHAPE.D), load_rows(V, key_rows, real, SHAPE.E)
         for at in range(begin * SHAPE.G, end * SHAPE.G, M):
             pair, rows, g, live = _queries(Order, at + tl.arange(0, M), end, SHAPE, BLOCKS)
-            products = _products(load_rows(Q, rows, live, SHAPE.D), k, real, SHAPE, BLOCKS, N)
+            products = _products(load_rows(Q, rows, live, SHAPE.D), k, real[None, :], SHAPE, BLOCKS, N)
             out, lse = softmax.attend_once(products, v, SHAPE)
             parts = (pair * tl.num_programs(1) + tl.program_id(1)) * SHAPE.G + g
             store_rows(Parts, parts, live, SHAPE.E, out)
@@ -68,7 +68,11 @@ def far_backward(
     Q, K, V, Owners, Order, Lse, DOut, Delta, DQ, DK, DV, B, S, pair_count,
     SHAPE: tl.constexpr, BLOCKS: tl.constexpr, PAIRS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
-    """Adds to all three gradients, which are float32."""
+    """Adds to all three gradients, which are float32.
+
+    Scores are `[keys, queries]` and dq is made transposed, so that no product takes a transposed product as its input.
+    Triton 3.4 to 3.7.0 can miscompile that on Hopper (flash-linear-attention, pull request 826).
+    """
     owners, begin = _segment(Owners, pair_count, PAIRS)
     owner = tl.min(owners)
     while owner < NEVER:
@@ -80,15 +84,14 @@ def far_backward(
             _pair, rows, _g, live = _queries(Order, at + tl.arange(0, M), end, SHAPE, BLOCKS)
             q, dout = load_rows(Q, rows, live, SHAPE.D), load_rows(DOut, rows, live, SHAPE.E)
             lse, delta = tl.load(Lse + rows, mask=live, other=0), tl.load(Delta + rows, mask=live, other=0)
-            # Queries first, unlike in a band: a thread then gathers the statistics of 2 rows instead of 16 columns.
-            products = _products(q, k, real, SHAPE, BLOCKS, N)
-            dweights = tl.dot(dout, v.T, input_precision=SHAPE.precision)
-            weights, dscores = softmax.score_gradients(products, dweights, lse[:, None], delta[:, None], SHAPE)
+            products = _products(k, q, real[:, None], SHAPE, BLOCKS, N)
+            dweights = tl.dot(v, dout.T, input_precision=SHAPE.precision)
+            weights, dscores = softmax.score_gradients(products, dweights, lse[None, :], delta[None, :], SHAPE)
             dscores = dscores.to(q.dtype)
-            dv = tl.dot(weights.to(q.dtype).T, dout, dv, input_precision=SHAPE.precision)
-            dk = tl.dot(dscores.T, q, dk, input_precision=SHAPE.precision)
-            dq = tl.dot(dscores, k, input_precision=SHAPE.precision)
-            store_rows(DQ, rows, live, SHAPE.D, dq * SHAPE.D**-0.5, ADD=True)
+            dv = tl.dot(weights.to(q.dtype), dout, dv, input_precision=SHAPE.precision)
+            dk = tl.dot(dscores, q, dk, input_precision=SHAPE.precision)
+            dq = tl.dot(k.T, dscores, input_precision=SHAPE.precision)
+            store_rows(DQ, rows, live, SHAPE.D, dq.T * SHAPE.D**-0.5, ADD=True)
         store_rows(DK, key_rows, real, SHAPE.D, dk * SHAPE.D**-0.5, ADD=True)
         store_rows(DV, key_rows, real, SHAPE.E, dv, ADD=True)
         begin, owner = end, tl.min(tl.where(owners > owner, owners, NEVER))
