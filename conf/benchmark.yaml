@@ -13,7 +13,7 @@ decode_batch: 16
 documents: 1  # packed into each row, with random lengths
 layers: 2  # of the model at `step`
 preset: null  # a model preset, such as small, in place of `shapes` and `layers`
-vocab_size: 257
+vocab_size: null  # default: 49,152 for the presets from mini up, and else 257
 recompute: false
 inputs: random  # or text, which makes neighbouring tokens pick alike
 checkpoint: null  # take the shape, the weights and the text from this run instead
@@ -21,7 +21,8 @@ block_sizes: paper  # or tiny
 with_peers: true
 peers: []  # more of them, as module.function: see docs/speed.md
 cases: []  # several sweeps, each a set of changes to the settings from `attentions` to `inputs`
-tune: []  # first find and save this card's fastest tiles for these shapes
+goals: []  # figures to judge the rows by, as in conf/suite/goals.yaml
+tune: []  # time the default tiles, find and save this card's fastest for these shapes, and time those
 compile: auto  # the training step, ours and transformers'; auto compiles on the fused path
 seconds: 0.2  # spent timing each row
 max_minutes: null  # then the cases that are left are listed as not run

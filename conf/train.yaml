@@ -12,6 +12,7 @@ defaults:
 seed: 0
 run_dir: null  # default: a new folder under runs/. Running the same command again continues the run in it
 resume: null  # a run folder or a checkpoint file
+dry_run: false  # time a few steps on made-up tokens, and say what memory, time and disk the run needs
 init_from: null  # start a new run from the weights of a run, an export or a hub model
 pattern: []  # an attention for each layer, repeating, as in [nsa,nsa,nsa,dense]; `same` is the chosen one
 backend: auto  # reference (PyTorch), fused (Triton), or auto: fused on a GPU

@@ -1,6 +1,6 @@
 """Batches of a fixed shape. A training batch is a pure function of the seed and the step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from random import Random
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from skimlm.data.config import DataConfig
 from skimlm.data.lessons import Lessons
-from skimlm.data.mixture import Mixture
 from skimlm.data.tokenizer import Tokenizer
 
 
@@ -40,9 +39,16 @@ class TrainingBatches(torch.utils.data.Dataset[Batch]):
     """Item i is the i-th micro-batch of the whole run, counted across devices."""
 
     def __init__(
-        self, mixture: Mixture, config: DataConfig, tokenizer: Tokenizer, seed: int, total_steps: int, micro_batch: int
+        self,
+        sample: Callable[[int, int], np.ndarray],
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        seed: int,
+        total_steps: int,
+        micro_batch: int,
     ) -> None:
-        self.mixture, self.config, self.separator_id = mixture, config, tokenizer.separator_id
+        """`sample` takes the seed and an index, and gives `seq_len + 1` tokens."""
+        self.sample, self.config, self.separator_id = sample, config, tokenizer.separator_id
         self.seed, self.micro_batch = seed, micro_batch
         self.lessons = Lessons(config.needles, tokenizer, config.seq_len, total_steps)
         self._latest: tuple[int, Batch] | None = None
@@ -57,7 +63,7 @@ class TrainingBatches(torch.utils.data.Dataset[Batch]):
         """All the sequences of a step. Their weights sum to 1, so the micro-batches' losses simply add up."""
         config = self.config
         samples = range(step * self.config.batch_size, (step + 1) * self.config.batch_size)
-        tokens = np.stack([self.mixture.sample(self.seed, index) for index in samples])
+        tokens = np.stack([self.sample(self.seed, index) for index in samples])
         weights = np.ones_like(tokens[:, 1:], np.float64)
         boundaries = (tokens[:, :-1] == self.separator_id) & config.mask_documents
         for row, index in enumerate(samples):

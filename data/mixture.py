@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from skimlm.data.config import DataConfig
+from skimlm.data.config import DataConfig, WeightedSource
 from skimlm.data.store import open_store
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
@@ -15,11 +15,23 @@ EXCERPT_CHARS = 2_000_000  # of the validation text, kept in a run folder for ha
 PERIOD = 4096  # samples after which the pattern of sources repeats
 
 
+def _turns(config: DataConfig) -> list[int]:
+    """How many samples of a period each source gives."""
+    weights = [source.weight for source in config.sources()]
+    return [max(round(PERIOD * weight / sum(weights)), 1) for weight in weights]
+
+
+def token_budgets(config: DataConfig) -> list[tuple[WeightedSource, int | None]]:
+    """Each source, with its share of `data.max_tokens`."""
+    turns = _turns(config)
+    budgets = [config.max_tokens and math.ceil(config.max_tokens * (count / sum(turns))) for count in turns]
+    return list(zip(config.sources(), budgets, strict=True))
+
+
 class Mixture:
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
         sources, self.seq_len = config.sources(), config.seq_len
-        total = sum(source.weight for source in sources)
-        turns = [max(round(PERIOD * source.weight / total), 1) for source in sources]
+        turns = _turns(config)
         self._turns, self.shares = turns, [count / sum(turns) for count in turns]
         # Each source's turns are spread evenly, so that every batch has nearly the weights asked for.
         self._pattern = sorted(
@@ -27,10 +39,7 @@ class Mixture:
         )
         self._orders: dict[int, tuple[tuple[int, int], np.ndarray]] = {}
         self.names = [str(source.path or "Python's standard library") for source in sources]
-        self.stores = [
-            open_store(source, tokenizer, config.max_tokens and math.ceil(config.max_tokens * share))
-            for source, share in zip(sources, self.shares, strict=True)
-        ]
+        self.stores = [open_store(source, tokenizer, budget) for source, budget in token_budgets(config)]
         for name, store, share in zip(self.names, self.stores, self.shares, strict=True):
             if len(store.train) <= (needed := math.ceil(config.batch_size * share) * config.seq_len):
                 raise UserError(

@@ -1,6 +1,7 @@
 """Where texts come from: files, the hub, or Python's standard library."""
 
 import glob
+import math
 import os
 import sysconfig
 from collections import Counter
@@ -33,6 +34,7 @@ NOT_STDLIB = {
 
 class Corpus(Protocol):
     identity: object  # changes when the texts may have
+    size: float  # bytes on disk; infinite for a stream
     notes: list[str]  # on what was left out
 
     def texts(self) -> Iterator[Text]: ...
@@ -130,6 +132,7 @@ class Files:
         # Tools restore a file's modification time, but nothing can restore its change time.
         self.identity: object = [(str(f), [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats[f]]) for f in files]
         self._sizes = [sum(stat.st_size for stat in stats[file]) for file in files]
+        self.size: float = sum(self._sizes)
         self._finished_bytes, self._raw = 0, pa.BufferReader(b"")
 
     def texts(self) -> Iterator[Text]:
@@ -145,7 +148,7 @@ class Files:
             self._finished_bytes += size
 
     def fraction_read(self) -> float:
-        return (self._finished_bytes + (0 if self._raw.closed else self._raw.tell())) / max(sum(self._sizes), 1)
+        return (self._finished_bytes + (0 if self._raw.closed else self._raw.tell())) / max(self.size, 1)
 
     def _saved_dataset(self, folder: Path) -> Iterator[Text]:
         import datasets
@@ -166,6 +169,7 @@ class Hub:
     def __init__(self, source: Source, split: str) -> None:
         self.source, self.split, self.notes = source, split, list[str]()
         self.identity: object = source.path, source.name, split
+        self.size = math.inf
 
     def texts(self) -> Iterator[Text]:
         import datasets

@@ -41,6 +41,37 @@ class Progress:
     finished: bool = False
     counts: dict[str, int] = field(default_factory=dict)
 
+    def covers(self, max_tokens: int | None) -> bool:
+        return self.finished or (max_tokens is not None and self.tokens >= max_tokens)
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a source's store lies, whether it has been built or not."""
+
+    corpus: Corpus
+    separate: Corpus | None  # the source's own validation text
+    folder: Path
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, source: Source, tokenizer: Tokenizer) -> "Location":
+        corpus = open_corpus(source)
+        separate = open_corpus(source, validation=True) if source.validation else None
+        settings = source.model_dump(include=set(Source.model_fields) - {"path", "validation"})
+        identity = STORE_VERSION, settings, corpus.identity, separate and separate.identity, tokenizer.fingerprint
+        folder = cache_folder() / "stores" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:20]
+        return cls(corpus, separate, folder, np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"))
+
+    def progress(self) -> Progress:
+        """A store that has lost a file, or the end of one, starts again."""
+        try:
+            progress = Progress(**json.loads((self.folder / "progress.json").read_bytes()))
+            whole = (self.folder / "train.bin").stat().st_size >= progress.tokens * self.dtype.itemsize
+        except FileNotFoundError:
+            return Progress()
+        return progress if whole and (self.folder / "validation.json").exists() else Progress()
+
 
 @dataclass(frozen=True)
 class Store:
@@ -64,52 +95,27 @@ class Store:
 
 def open_store(source: Source, tokenizer: Tokenizer, max_tokens: int | None) -> Store:
     """The first `max_tokens` of a source's training text, or all of it. Builds whatever is missing."""
-    corpus = open_corpus(source)
-    separate = open_corpus(source, validation=True) if source.validation else None
-    settings = source.model_dump(include=set(Source.model_fields) - {"path", "validation"})
-    identity = STORE_VERSION, settings, corpus.identity, separate and separate.identity, tokenizer.fingerprint
-    folder = cache_folder() / "stores" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:20]
-    dtype = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
-    if not _covers(_read_progress(folder, dtype), max_tokens):
+    location = Location.of(source, tokenizer)
+    folder, dtype = location.folder, location.dtype
+    if not location.progress().covers(max_tokens):
         if (held := lock(folder.with_suffix(".lock"), wait=False)) is None:
             print(f"Waiting for another process, which is building {folder}", flush=True)
         with held or lock(folder.with_suffix(".lock"), wait=True) or nullcontext():
-            _build(folder, source, corpus, separate, tokenizer, dtype, max_tokens)
-    progress = _read_progress(folder, dtype)
+            _build(location, source, tokenizer, max_tokens)
+    progress = location.progress()
     texts = json.loads((folder / "validation.json").read_bytes())["texts"]
     count = min(progress.tokens, max_tokens or progress.tokens)
     train = np.memmap(folder / "train.bin", dtype, "r", shape=count) if count else np.empty(0, dtype)
     validation = _encode([(text, True) for text in texts], tokenizer, dtype)
-    return Store(folder, train, validation, texts, Counts(**progress.counts), corpus.notes)
+    return Store(folder, train, validation, texts, Counts(**progress.counts), location.corpus.notes)
 
 
-def _covers(progress: Progress, max_tokens: int | None) -> bool:
-    return progress.finished or (max_tokens is not None and progress.tokens >= max_tokens)
-
-
-def _read_progress(folder: Path, dtype: np.dtype) -> Progress:
-    """A store that has lost a file, or the end of one, starts again."""
-    try:
-        progress = Progress(**json.loads((folder / "progress.json").read_bytes()))
-        whole = (folder / "train.bin").stat().st_size >= progress.tokens * dtype.itemsize
-    except FileNotFoundError:
-        return Progress()
-    return progress if whole and (folder / "validation.json").exists() else Progress()
-
-
-def _build(
-    folder: Path,
-    source: Source,
-    corpus: Corpus,
-    separate: Corpus | None,
-    tokenizer: Tokenizer,
-    dtype: np.dtype,
-    max_tokens: int | None,
-) -> None:
-    progress, counts = _read_progress(folder, dtype), Counts()
-    if _covers(progress, max_tokens):
+def _build(location: Location, source: Source, tokenizer: Tokenizer, max_tokens: int | None) -> None:
+    folder, corpus, dtype = location.folder, location.corpus, location.dtype
+    progress, counts = location.progress(), Counts()
+    if progress.covers(max_tokens):
         return
-    holdout = _choose_validation(folder, source, corpus, separate)
+    holdout = _choose_validation(folder, source, corpus, location.separate)
     pieces = holdout.training_pieces(documents(corpus.texts(), source.min_document_chars, counts), counts)
     if _checksum(islice(pieces, progress.pieces), 0) != progress.checksum:
         raise UserError(f"{source.path} has changed since part of it was tokenised: delete {folder} to start again")
@@ -140,7 +146,7 @@ def _build(
                 )
                 bar.set_postfix_str(f"{progress.tokens:,} tokens", refresh=False)
                 bar.update(min(max(corpus.fraction_read(), progress.tokens / (max_tokens or np.inf)), 0.999) - bar.n)
-                if _covers(progress, max_tokens):
+                if progress.covers(max_tokens):
                     return
                 if time.monotonic() - saved_at > SAVE_SECONDS:
                     saved_at = save()

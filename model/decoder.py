@@ -1,5 +1,6 @@
 """A Llama-shaped decoder that takes its attention as an argument."""
 
+import copy
 import zlib
 from collections.abc import Callable, Iterator
 from typing import cast
@@ -14,6 +15,7 @@ from skimlm.model.attention.base import Attention, Context, Insight, RMSNorm
 from skimlm.model.cache import Buffers, Cache
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Backend, Layout
+from skimlm.model.ops.backend import resolve_backend
 from skimlm.model.rope import Rope
 
 
@@ -94,6 +96,16 @@ class Decoder(nn.Module):
         """Layers that are alike share one graph, so this takes far less time than compiling the whole."""
         for layer in self.layers:
             layer.compile(dynamic=False)
+
+    @torch.no_grad()
+    def check_kernels(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Have the ops run their self-check now, and not in the first pass. The model may still be elsewhere."""
+        if resolve_backend(self.backend, device) == "fused":
+            ids = torch.zeros(1, 1, dtype=torch.long, device=device)
+            context = self.context(ids, ids == 0, None)  # packed, or dense attention would run no kernel of ours
+            x = torch.zeros(1, 1, self.config.dim, device=device, dtype=dtype)
+            for attention in {type(attention): attention for attention in self.attentions()}.values():
+                copy.deepcopy(attention).to(device, dtype).eval()(x, context, Buffers())
 
     def new_cache(self, capacity: int | None = None) -> Cache:
         return Cache(len(self.layers), capacity)

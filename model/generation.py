@@ -68,7 +68,10 @@ def _graphed_step(model: Decoder, cache: Cache) -> Callable[[Tensor], Tensor]:
             ids.copy_(tokens)
             graph.replay()
             return logits
-        ids, first = tokens.clone(), model(tokens, cache=cache)
+        first = model(tokens, cache=cache)
+        if resolve_backend(model.backend, model.device) != "fused":  # the kernels have just failed their self-check
+            return first
+        ids = tokens.clone()
         cache.length -= 1  # capturing moves nothing on the device, so it must not count against the capacity
         # The default stream for captures stays on the first device that the process used.
         with torch.cuda.device(model.device), torch.cuda.graph(graph, stream=torch.cuda.Stream(model.device)):

@@ -24,10 +24,12 @@ from skimlm.paths import check_destination, user_path
 from skimlm.scripts.command import as_override, resolved, run_command
 from skimlm.scripts.train import PATHS, Launch, typed_settings
 from skimlm.settings import Seed, Settings
+from skimlm.terminal import duration, size
 from skimlm.training.config import RunConfig
 
-TRAINING_ONLY = "attentions=", "seeds=", "match_parameters="
-LATER_CHANGES = "attentions", "seeds", *(f"needle.{key}" for key in Grid.model_fields)  # these continue a comparison
+TRAINING_ONLY = "attentions=", "seeds=", "match_parameters=", "dry_run="
+# These continue a comparison, and do not start another.
+LATER_CHANGES = "attentions", "seeds", "dry_run", *(f"needle.{key}" for key in Grid.model_fields)
 OUTPUTS = "report.html", "summary.csv", "runs.csv", "needles.csv", "loss*.*", "needle_*.p??", "costs.p??"
 
 
@@ -90,23 +92,49 @@ def run_config(overrides: list[str]) -> RunConfig:
     return RunConfig.parse(settings)
 
 
-def train_all(request: Request, trust_code: bool) -> tuple[Path, list[Path]]:
+def checked_overrides(request: Request, trust_code: bool) -> dict[str, list[str]]:
+    """What trains each attention, apart from the seed and the folder."""
     overrides = overrides_by_attention(request.attentions)
     configs = {name: run_config(typed) for name, typed in overrides.items()}
+
+    from skimlm.training.series import checked_models, matching_mlp_dims
+
+    widths = matching_mlp_dims(checked_models(configs, trust_code), configs[request.attentions[0]].data.seq_len)
+    if request.match_parameters:
+        return {name: [*typed, f"model.mlp_dim={widths[name]}"] for name, typed in overrides.items()}
+    return overrides
+
+
+def train_all(request: Request, trust_code: bool) -> tuple[Path, list[Path]]:
     typed = sorted(x for x in HydraConfig.get().overrides.task if x.partition("=")[0] not in LATER_CHANGES)
     name = f"compare-{HydraConfig.get().runtime.choices['experiment'] or 'default'}-{digest(typed)}"
     out, folders = destination(request.out or f"runs/{name}"), []
+    overrides = checked_overrides(request, trust_code)
 
-    from skimlm.training.series import checked_models, matching_mlp_dims, train_apart
+    from skimlm.training.series import train_apart
 
-    widths = matching_mlp_dims(checked_models(configs, trust_code), configs[request.attentions[0]].data.seq_len)
     for seed in dict.fromkeys(request.seeds):
-        for attention in configs:
+        for attention in overrides:
             folders.append(folder := out / f"{attention}-seed{seed}")
-            width = [f"model.mlp_dim={widths[attention]}"] if request.match_parameters else []
             print(f"\n== {attention}, seed {seed}", flush=True)
-            train_apart([*overrides[attention], f"seed={seed}", *width, as_override("run_dir", str(folder))])
+            train_apart([*overrides[attention], f"seed={seed}", as_override("run_dir", str(folder))])
     return out, folders
+
+
+def dry_run_all(request: Request, trust_code: bool) -> None:
+    """The seeds of an attention cost the same, so one stands for all."""
+    overrides, totals, seeds = checked_overrides(request, trust_code), [], len(set(request.seeds))
+
+    from skimlm.training.series import dry_run_apart
+
+    for attention in overrides:
+        print(f"\n== {attention}", flush=True)
+        totals.append(dry_run_apart(overrides[attention]))
+    print(
+        f"\nAll {seeds * len(totals)} runs, from their start, need about "
+        f"{duration(seeds * sum(total.seconds for total in totals))} and up to "
+        f"{size(seeds * sum(total.checkpoint_bytes for total in totals))} of checkpoints. They share the store."
+    )
 
 
 def compare_command(settings: dict[str, Any]) -> None:
@@ -116,6 +144,9 @@ def compare_command(settings: dict[str, Any]) -> None:
     loading = dict(device=settings["trainer"]["accelerator"], backend=settings["backend"], trust_code=launch.trust_code)
     grid = {key: x for key, x in Grid.settings_of(settings).items() if request.runs is None or f"needle.{key}" in typed}
     typed |= {x.partition("=")[0]: x for x in HydraConfig.get().overrides.task if x.startswith(TRAINING_ONLY)}
+    if request.runs is None and launch.dry_run:
+        dry_run_all(request, launch.trust_code)
+        return
     if request.runs is None:
         out, folders = train_all(request, launch.trust_code)
     elif unused := [key for key in typed if not key.startswith(("needle.", "trainer.accelerator", "backend"))]:

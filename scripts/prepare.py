@@ -22,10 +22,15 @@ def prepare_command(settings: dict[str, Any]) -> None:
         raise UserError("prepare reads no model: name its tokenizer with data.tokenizer= instead")
     launch, data = Launch.take_from(settings), RunConfig.parse(settings).data
 
+    from skimlm.data.forecast import forecast_stores
     from skimlm.data.mixture import Mixture
     from skimlm.data.tokenizer import load_tokenizer
 
-    mixture = Mixture(data, load_tokenizer(data.tokenizer, launch.trust_code))
+    tokenizer = load_tokenizer(data.tokenizer, launch.trust_code)
+    if launch.dry_run:
+        print(*forecast_stores(data, tokenizer), sep="\n")
+        return
+    mixture = Mixture(data, tokenizer)
     for line, store in zip(mixture.describe(), mixture.stores, strict=True):
         print(f"{line}\nstored in {store.folder}")
 

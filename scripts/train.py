@@ -3,6 +3,7 @@
 python train.py attention=nsa
 python train.py data=files data.path='corpus/*.jsonl' run_dir=runs/mine trainer.max_steps=2000
 python train.py resume=runs/mine
+python train.py experiment=small dry_run=true
 """
 
 import sys
@@ -41,6 +42,7 @@ class Launch(Settings):
     run_dir: str | None
     resume: str | None
     trust_code: bool
+    dry_run: bool
 
     @classmethod
     def take_from(cls, settings: dict[str, Any]) -> "Launch":
@@ -84,7 +86,7 @@ def train_command(settings: dict[str, Any]) -> None:
 
     from skimlm.training.run import train
 
-    train(plan, launch.trust_code)
+    train(plan, launch.trust_code, launch.dry_run)
 
 
 def main() -> None:

@@ -33,4 +33,5 @@ def load(
 
     trained = Trained.open(str(path), trust_code)
     model = trained.adapted(convert, attention or {}, backend)[0]
-    return model.to(device=device, dtype=dtype).eval(), trained.tokenizer
+    model.to(device=device, dtype=dtype).check_kernels(model.device, model.head.weight.dtype)
+    return model.eval(), trained.tokenizer

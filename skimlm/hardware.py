@@ -1,11 +1,14 @@
 """Which device and precision a command runs on, and what to record about them."""
 
+import os
 import platform
 import re
 import resource
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -48,6 +51,39 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        return
+    with suppress(OSError):  # only Linux can
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def memory_size(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+@contextmanager
+def refusing_excess_memory(device: torch.device, processes: int) -> Iterator[None]:
+    """Linux grants memory that it lacks, and then kills the process. In here, asking for it raises, as on a GPU."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    if device.type == "cpu" and sys.platform == "linux":
+        limit = _linux_bytes("/proc/self/status", "VmData") + _linux_bytes("/proc/meminfo", "MemAvailable") // processes
+        if before[0] == resource.RLIM_INFINITY or limit < before[0]:
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def _linux_bytes(file: str, field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path(file).read_text())[0])
 
 
 def device_name(device: torch.device) -> str:

@@ -25,6 +25,17 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def size(count: float) -> str:
+    """Of bytes: 1.5 GB."""
+    unit, factor = next(((u, f) for u, f in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= f), ("kB", 1e3))
+    return f"{count / factor:,.{int(count < 100 * factor)}f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    unit, factor = next(((u, f) for u, f in (("days", 86400), ("h", 3600), ("min", 60)) if seconds >= 2 * f), ("s", 1))
+    return f"{seconds / factor:,.{int(seconds < 10 * factor)}f} {unit}"
+
+
 def command_line(script: str, **settings: object) -> str:
     """A command in the form that this process was started in: installed, or from a checkout."""
     path = Path(__file__).parents[1] / ("train.py" if script == "train" else f"scripts/{script}.py")

@@ -1,9 +1,13 @@
+import json
 import os
+import sys
 from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import Phase, settings
+
+from skimlm.model.ops import backend
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -25,3 +29,40 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["SKIMLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def self_check(request, monkeypatch, tmp_path_factory):
+    """A test holds the kernels to the oracle itself, and a self-check for each of its shapes would double its time."""
+    if not request.node.get_closest_marker("self_checking"):
+        monkeypatch.setattr(backend, "_self_check", passes)
+        return
+    monkeypatch.setenv("SKIMLM_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setattr(backend, "failed_checks", [])
+    if selfcheck := sys.modules.get("skimlm.model.ops.selfcheck"):
+        selfcheck.failure.cache_clear()
+
+
+def passes(*_):
+    return None
+
+
+def note_finding(test, outcome, detail=""):
+    """For `.ci/gpu`, which may kill pytest before it reports."""
+    if "SKIMLM_FINDINGS" in os.environ and "PYTEST_XDIST_WORKER" not in os.environ:
+        with open(os.environ["SKIMLM_FINDINGS"], "a") as file:
+            file.write(json.dumps({"test": test, "outcome": outcome, "detail": detail}) + "\n")
+
+
+def pytest_runtest_logstart(nodeid):
+    note_finding(nodeid, "unfinished")
+
+
+def pytest_runtest_logreport(report):
+    if report.skipped:
+        note_finding(report.nodeid, "skipped", report.longrepr[2])
+    elif report.failed:
+        crash = getattr(report.longrepr, "reprcrash", None)
+        note_finding(report.nodeid, "failed", (crash.message if crash else str(report.longrepr))[:400])
+    elif report.when == "call":
+        note_finding(report.nodeid, "passed")

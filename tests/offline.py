@@ -59,6 +59,16 @@ def launch_all(shape, dtype, batch, length, blocks=PAPER):
     launch.band_decode(q, *kv[4:], Band.window(512), layout)
 
 
+def transposed_products(ttir):
+    """How many inputs of products are transposes of anything but a load."""
+    made_by, count = {}, 0
+    for name, op, inputs in re.findall(r"(%\w+) = ([\w.]+) ([^:\n]*)", ttir):
+        sources = [made_by.get(x) for x in re.findall(r"%\w+", inputs)]
+        made_by[name] = "transposed result" if op == "tt.trans" and sources != ["tt.load"] else op
+        count += op == "tt.dot" and "transposed result" in sources
+    return count
+
+
 def describe(built):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(built.asm["cubin"])
@@ -74,6 +84,7 @@ def describe(built):
         stack=stack,
         shared=built.metadata.shared,
         tiles_ahead=tiles_ahead,
+        transposed_products=transposed_products(built.asm["ttir"]),
         **counts,
     )
 

@@ -145,6 +145,7 @@ def test_a_fixed_cache_keeps_its_buffers_and_needs_no_host_state(attention):
 
 @needs_gpu
 @needs_triton
+@pytest.mark.gpu
 def test_a_decoding_step_replays_in_a_cuda_graph(attention):
     model, _ = small_model(attention, backend="fused")
     ids, cache = random_ids(2, LENGTH), model.new_cache(LENGTH)
@@ -161,6 +162,7 @@ def test_a_decoding_step_replays_in_a_cuda_graph(attention):
 
 @needs_gpu
 @needs_triton
+@pytest.mark.gpu
 def test_generation_under_a_graph_gives_the_reference_tokens(attention):
     prompts = [random_ids(length, seed=length).tolist() for length in (150, 31)]
     fused, reference = (small_model(attention, backend=name)[0] for name in ("fused", "reference"))

@@ -1,13 +1,16 @@
 """The benchmark's checks and arithmetic. No test looks at a speed."""
 
 import json
+import re
+from importlib.util import find_spec
 
 import pytest
 import torch
 
-from skimlm.evaluation.benchmark import goals, report, timing
+from skimlm.evaluation.benchmark import calls, report, timing
 from skimlm.evaluation.benchmark.calls import Call, Recorder
 from skimlm.evaluation.benchmark.peers import Rival
+from skimlm.evaluation.benchmark.runner import Runner
 from skimlm.model.ops import Band, Layout, band_attention, nsa_attention
 from tests.helpers import DEVICE, needs_triton, refusal, run, succeeds, train
 from tests.test_ops import PAPER, nsa_inputs
@@ -98,33 +101,61 @@ def test_the_crossover_names_every_loss(speedups, text):
     assert text in report.crossover([{"length": n, "against_dense": x} for n, x in enumerate(speedups, 1)])
 
 
-def test_the_baseline_is_the_fastest_dense_kernel_and_goals_follow_it():
-    case = goals.USUAL | {"length": 16384, "batch": 1, "kernel": "skimlm"}
-    found = [
-        case | {"attention": "dense", "ms": 9},
-        case | {"attention": "dense", "kernel": "peer", "ms": 4},
-        case | {"ms": 3},
-    ]
-    report.add_speedups(found)
-    verdicts = [
-        line.split("dense")[1].split()
-        for line in goals.judge(found).splitlines()
-        if "16,384, random, against dense" in line
-    ]
-    assert verdicts == [["MISSED", "1.33", "1.50"]]
+def verdicts(output):
+    lines = output[output.index("\ngoal ") :].split("\n\n")[0].splitlines()[2:]
+    return {name: rest for name, *rest in (re.split(r"  +", line) for line in lines)}
 
 
-def test_the_goals_suite_has_a_case_for_every_goal(tmp_path, monkeypatch):
-    def pretend(self, sweep, shape, length, attention):
-        case = dict(
-            shape=shape, length=length, attention=attention, inputs=sweep.inputs, documents=sweep.documents, batch=1
-        )
-        for kernel in ("skimlm", "peer")[: 1 + sweep.with_peers]:
-            yield case | dict(level=sweep.levels[0], phase=sweep.phases[0], kernel=kernel, ms=1, tflops=1, peak_bytes=1)
+def test_the_goals_suite_has_a_case_for_every_goal_and_takes_the_fastest_baseline(tmp_path, monkeypatch):
+    def made_up(self, sweep, shape, length, attention, kernel):
+        case = dict(shape=shape, length=length, attention=attention, inputs=sweep.inputs, documents=sweep.documents)
+        case |= dict(batch=1, level=sweep.levels[0], phase=sweep.phases[0], tflops=1.0, peak_bytes=1)
+        yield case | dict(kernel=kernel, ms=9.0 if attention == "dense" else 3.0)
+        if sweep.with_peers and attention != "nsa":
+            yield case | dict(kernel="sdpa", ms=4.0)
 
-    monkeypatch.setattr("skimlm.evaluation.benchmark.runner.Runner.measure", pretend)
-    output = succeeds("benchmark", "suite=goals", "tune=[]", f"out={tmp_path}")
-    assert "needs" in output and "not measured" not in output
+    monkeypatch.setattr(Runner, "measure", made_up)
+    found = verdicts(succeeds("benchmark", "suite=goals", "tune=[]", f"out={tmp_path}"))
+    assert found["NSA 16/4/64 at 16k against dense"] == ["MISSED", "1.33", "1.50"]
+    assert found["NSA 16/4/64 at 8k against dense"] == ["met", "1.33", "1.00"]
+    assert len(found) == 28 and all(len(x) == 3 for name, x in found.items() if "peer" not in name)
+
+
+@pytest.mark.skipif(find_spec("fla") is not None, reason="fla-core is installed")
+def test_a_goal_says_when_no_peer_takes_its_shape(tmp_path):
+    goals = [f"{{name:G{n},case:{{shape:{n}/1/16,length:64}},peers_only:true,at_least:2}}" for n in (4, 16)]
+    only = "attentions=[nsa]", "lengths=[64]", "levels=[op]", "phases=[train]", "shapes=[4/1/16,16/1/16]"
+    fla = "peers=[skimlm.evaluation.benchmark.peers.fla]"
+    output = succeeds("benchmark", *SMALL, *only, fla, f"goals=[{','.join(goals)}]", f"out={tmp_path}")
+    assert verdicts(output) == {"G4": ["no peer takes this shape", "2.00"], "G16": ["no peer was timed", "2.00"]}
+    assert "fla-core is not installed" in output
+
+
+def test_a_reference_is_computed_once_for_all_peers_and_phases(tmp_path, monkeypatch):
+    exact, computed = calls.Call.exact, []
+    monkeypatch.setattr(calls.Call, "exact", lambda call: computed.append(call) or exact(call))
+    only = "attentions=[dense]", "lengths=[64]", "levels=[op]", "phases=[forward,train]"
+    succeeds("benchmark", *SMALL, *only, f"out={tmp_path}")
+    assert len(rows(tmp_path)) >= 4 and len(computed) == 1
+
+
+def test_a_crash_costs_only_its_own_row(tmp_path, monkeypatch):
+    monkeypatch.setattr("skimlm.model.ops.reference.nsa_attention", lambda *_: 1 / 0)
+    only = "attentions=[nsa,window]", "lengths=[64]", "levels=[op]", "phases=[train]", "backend=reference"
+    assert "failed" in run("benchmark", *SMALL, *only, "with_peers=false", f"out={tmp_path}")[0]
+    assert [row.get("failure") for row in rows(tmp_path)] == ["division by zero", None]
+
+
+@pytest.mark.parametrize(("preset", "vocabulary"), [("mini", 49152), ("tiny", 257), ("null", 257)])
+def test_a_preset_has_the_vocabulary_that_the_docs_give_it(tmp_path, monkeypatch, preset, vocabulary):
+    def size_only(self, sweep, shape, length, attention, kernel):
+        sizes.append(self.workload(sweep, shape, length, attention).model.head.out_features)
+        return []
+
+    sizes = []
+    monkeypatch.setattr(Runner, "measure", size_only)
+    succeeds("benchmark", f"preset={preset}", "attentions=[dense]", "lengths=[8]", f"out={tmp_path}")
+    assert sizes == [vocabulary]
 
 
 def test_flops_count_the_pairs():
@@ -141,25 +172,38 @@ def test_peak_memory_on_a_cpu():
 
 
 @needs_triton
-def test_tuning_saves_tiles_that_later_launches_use(tmp_path, monkeypatch):
+def test_tuning_passes_over_wrong_tiles_and_saves_the_fastest_right_one(tmp_path, monkeypatch):
     from skimlm.evaluation.benchmark import tuning
-    from skimlm.model.ops.kernels import tiles
+    from skimlm.model.ops.kernels import launch, tiles
     from skimlm.model.ops.kernels.rows import Shape
 
-    faster, like = tiles.Tile(64, 16, 4, 2), torch.empty(0, device=DEVICE)
+    faster, wrong, broken = tiles.Tile(64, 16, 4, 2), tiles.Tile(32, 16, 4, 2), tiles.Tile(24, 16, 4, 2)
+    like, backward = torch.empty(0, device=DEVICE), launch.nsa_backward
+
+    def in_use(tile):
+        return tile in tiles.tuned_tiles(like.device).values()
+
+    def sometimes_wrong(*arguments):
+        gradients = backward(*arguments)
+        gradients[0][0, -1, 0] *= 1.05 if in_use(wrong) else 1
+        return gradients
+
     monkeypatch.setenv("SKIMLM_CACHE", str(tmp_path))
     monkeypatch.setattr(tuning, "LENGTH", 150)
+    monkeypatch.setattr(tuning, "TRIAL_QUERIES", 16)
+    monkeypatch.setattr(tuning, "_worker_count", lambda _: 1)
+    monkeypatch.setattr(launch, "nsa_backward", sometimes_wrong)
     monkeypatch.setattr(
-        tiles,
-        "CANDIDATES",
-        {"far_backward": [faster, tiles.Tile(32, 16, 4, 2)], "nsa_decode": [tiles.Tile(16, 16, 4, 2)]},
+        tiles, "CANDIDATES", {"far_backward": [broken, wrong, faster], "nsa_decode": [tiles.Tile(16, 16, 4, 2)]}
     )
-    monkeypatch.setattr(timing, "milliseconds", lambda *_: 2 - (faster in tiles.tuned_tiles(like.device).values()))
+    monkeypatch.setattr(timing, "milliseconds", lambda *_: 3.0 - in_use(faster) - 2 * in_use(wrong))
     tiles.tuned_tiles.cache_clear()
     try:
-        only = "attentions=[window]", "lengths=[8]", "levels=[op]", "phases=[forward]", "precision=fp32"
-        succeeds("benchmark", *SMALL, *only, "backend=fused", "tune=[2/1/16]", f"out={tmp_path}")
+        only = "attentions=[nsa]", "lengths=[8]", "levels=[op]", "phases=[forward]", "precision=fp32"
+        output = succeeds("benchmark", *SMALL, *only, "backend=fused", "tune=[2/1/16]", f"out={tmp_path}")
         tiles.tuned_tiles.cache_clear()
         assert tiles.tile_for("far_backward", Shape(1, 2, 16, 16, "ieee"), like) == faster
     finally:
         tiles.tuned_tiles.cache_clear()
+    assert "passed over (32, 16, 4, 2): WRONG: the gradient of q" in output and "passed over (24, 16, 4, 2)" in output
+    assert [(row["kernel"], row["ms"]) for row in rows(tmp_path) if "ms" in row] == [("skimlm", 3), ("tuned tiles", 2)]

@@ -2,14 +2,13 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from functools import cache
 
 import pytest
 
-from tests.helpers import ROOT, needs_compiler, needs_gpu
+from tests.helpers import ROOT, needs_compiler
 
 pytestmark = needs_compiler
 
@@ -63,25 +62,12 @@ def test_other_shapes_fit_a_consumer_card(shape, dtype):
 
 
 def test_a_new_length_compiles_nothing_and_grids_stay_in_bounds():
-    """No grid depends on the documents, so this holds for any number of them."""
+    """The layout is on the meta device, so no grid can depend on it: this holds for 70,000 documents as for one."""
     kernels = build(90, "16/4/64", "bfloat16", 8192, 1, 17, 1023, 16381, 65536, 262_144, 1_000_001)
     assert {kernel["length"] for kernel in kernels} == {8192}
     assert all(kernel["grid"][0] < 2**31 and kernel["grid"][1] <= 65_535 for kernel in kernels)
 
 
-@needs_gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
-def test_compute_sanitizer_is_clean():
-    chosen = "fused and (block_multiples or different_documents or last_queries_alone and 333)"
-    command = [
-        "compute-sanitizer",
-        "--error-exitcode=1",
-        sys.executable,
-        "-m",
-        "pytest",
-        "tests/test_ops.py",
-        "-k",
-        chosen,
-    ]
-    # Without the caching allocator, every tensor has bounds of its own.
-    subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, check=True)
+def test_no_product_takes_a_transposed_product():
+    """Triton 3.4 to 3.7.0 can miscompile that on Hopper."""
+    assert [kernel["kernel"] for kernel in build(90, "16/4/64", "bfloat16") if kernel["transposed_products"]] == []

@@ -56,6 +56,7 @@ def check_nsa(backend, rows, blocks=SMALL, window=24, inputs=None, tolerance=2e-
 
 
 @each_backend
+@pytest.mark.gpu
 def test_nsa_matches_the_oracle_with_its_own_picks(backend):
     inputs = nsa_inputs(150, batch=2)
     got = with_gradients(nsa(backend=backend), inputs)
@@ -78,6 +79,7 @@ def test_head_sizes(backend, dim, value_dim):
 
 @each_backend
 @pytest.mark.parametrize("length", [63, 64, 65, 127, 128, 129, 507])
+@pytest.mark.sanitized
 def test_lengths_around_block_multiples(backend, length):
     check_nsa(backend, [[length]], heads=2, kv_heads=1)
 
@@ -91,11 +93,14 @@ def test_every_short_length_is_finite(backend, lengths):
 
 
 @each_backend
+@pytest.mark.gpu
 def test_unaligned_documents_equal_each_alone(backend):
     check_nsa(backend, [[1, 31, 781, 1267]], PAPER, 512, heads=2, kv_heads=1)
 
 
 @each_backend
+@pytest.mark.gpu
+@pytest.mark.sanitized
 def test_rows_with_different_documents(backend):
     check_nsa(backend, [[3, 101, 1, 95], [130, 70]])
 
@@ -208,6 +213,7 @@ def test_bands(backend, band):
 @each_backend
 @pytest.mark.parametrize("queries", [1, 3, 40])
 @pytest.mark.parametrize(("blocks", "length"), [(SMALL, 50), (SMALL, 333), (Blocks(6, 3, 9, 5), 200)], ids=str)
+@pytest.mark.gpu
 def test_the_last_queries_alone_give_the_last_outputs(backend, blocks, length, queries):
     """Up to four queries take the decoding kernels."""
     q, *kv, gates = nsa_inputs(length, blocks, heads=6, batch=2)
@@ -232,7 +238,46 @@ def test_huge_logits_do_not_leak_the_future(backend):
 
 
 @each_backend
+@pytest.mark.gpu
+@pytest.mark.parametrize("queries", [100, 1])
+@pytest.mark.parametrize("blocks", [SMALL, Blocks(6, 3, 9, 5)], ids=str)
+def test_a_mask_outweighs_logits_far_below_minus_ten_thousand(backend, blocks, queries):
+    """Each query's logits all move by -16,384, which changes no softmax unless a hidden key has a finite score."""
+    q, *kv, gates = nsa_inputs(100, blocks, heads=2, kv_heads=1)
+    for x, value in ((q, 256), *((k, -256) for k in kv[::2])):
+        x[..., 0] = value
+    inputs = [q[:, -queries:], *kv, gates[:, -queries:]]
+    picks = select_blocks(q, kv[0], blocks, backend=backend)
+    want = with_gradients(nsa_oracle([[100]], blocks, 24, picks), [q, *kv, gates], torch.float64)
+    assert_close(nsa(blocks, backend=backend)(*inputs), want[0][:, -queries:], 1e-2)
+    if queries > 1:
+        got = with_gradients(nsa(blocks, backend=backend), inputs)
+        for i in (3, 5, 7):
+            assert_close(got[i], want[i], 1e-2, NAMES[i])
+
+
+@each_backend
+@pytest.mark.gpu
+def test_seventy_thousand_packed_documents(backend):
+    """More than a grid's second axis could hold. The interpreter would take minutes, so it gets the last ones only."""
+    lengths = [1] * 69_997 + [2, 30, 131]
+    tokens = 300 if backend == "fused" and DEVICE == "cpu" else sum(lengths)
+    q, *kv, gates = nsa_inputs(sum(lengths), heads=2, kv_heads=1)
+    whole = Layout.packed(boundaries_of(lengths))
+    op = nsa(backend=backend, layout=Layout(whole.positions[:, -tokens:], whole.starts[:, -tokens:]))
+    out = op(q[:, -tokens:], *kv, gates[:, -tokens:])
+    # A document of one token has no compressed key, and sees only its own values.
+    lone = gates[..., 1:2] * kv[3] + gates[..., 2:3] * kv[5]
+    assert_close(out[:, :-163], lone[:, -tokens:-163])
+    slot = (sum(lengths) - 131) // SMALL.compress_stride
+    alone = [x[0, -131:] for x in (q, *kv[2:], gates)]
+    pooled = [x[0, slot : slot + SMALL.compressed.key_count(131)] for x in kv[:2]]
+    assert_close(out[0, -131:], oracle.nsa(*(x.double() for x in (alone[0], *pooled, *alone[1:])), SMALL, 24))
+
+
+@each_backend
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=needs_gpu)])
+@pytest.mark.gpu
 def test_very_negative_logits_give_finite_gradients(backend, dtype):
     inputs = nsa_inputs(704, heads=1, kv_heads=1, dim=64)
     inputs[0] = inputs[0] * 0.1 + 15**0.5
@@ -249,15 +294,31 @@ def test_very_negative_logits_give_finite_gradients(backend, dtype):
 
 @each_backend
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.gpu
 def test_half_precision_is_within_twice_the_error_of_plain_pytorch(backend, dtype):
     if backend == "fused" and dtype == torch.bfloat16 and DEVICE == "cpu":
         pytest.skip("Triton's interpreter does not round to bfloat16 as a GPU does")
     blocks, window, length, dim = (PAPER, 512, 3001, 64) if DEVICE == "cuda" else (SMALL, 24, 150, 32)
-    inputs = [x.to(dtype) for x in nsa_inputs(length, blocks, heads=8 if DEVICE == "cuda" else 4, dim=dim)]
-    plain = nsa_oracle([[length]], blocks, window, select_blocks(*inputs[:2], blocks, backend=backend))
-    ours, theirs = with_gradients(nsa(blocks, window, backend=backend), inputs), with_gradients(plain, inputs)
-    for name, a, b, want in zip(NAMES, ours, theirs, with_gradients(plain, inputs, torch.float64), strict=True):
-        assert a.dtype == dtype
+    check_half_precision(backend, dtype, [length], blocks, window, heads=8 if DEVICE == "cuda" else 4, dim=dim)
+
+
+def check_half_precision(backend, dtype, documents, blocks, window, **shape):
+    inputs = [x.to(dtype) for x in nsa_inputs(sum(documents), blocks, **shape)]
+    layout = Layout.packed(boundaries_of(documents))
+    picks = select_blocks(*inputs[:2], blocks, layout=layout, backend=backend)
+    plain = nsa_oracle([documents], blocks, window, picks)
+    theirs, exact = with_gradients(plain, inputs), with_gradients(plain, inputs, torch.float64)
+    assert_as_exact_as_pytorch(
+        with_gradients(nsa(blocks, window, backend=backend, layout=layout), inputs), theirs, exact
+    )
+    (q, *kv, gates), last = inputs, Layout(layout.positions[:, -1:], layout.starts[:, -1:])
+    decoded = nsa(blocks, window, backend=backend, layout=last)(q[:, -1:], *kv, gates[:, -1:])
+    assert_as_exact_as_pytorch([decoded], [theirs[0][:, -1:]], [exact[0][:, -1:]])
+
+
+def assert_as_exact_as_pytorch(ours, theirs, exact):
+    for name, a, b, want in zip(NAMES, ours, theirs, exact, strict=False):
+        assert a.dtype == b.dtype != want.dtype
         assert (a - want).norm() <= 2 * (b - want).norm(), name
 
 
@@ -270,6 +331,7 @@ def test_strided_inputs(backend):
 
 
 @each_backend
+@pytest.mark.gpu
 def test_the_first_call_equals_the_second(backend):
     """No other test has this shape, so nothing is compiled for it yet."""
     inputs = nsa_inputs(90, heads=5, kv_heads=1, dim=48)
@@ -280,6 +342,7 @@ def test_the_first_call_equals_the_second(backend):
 @needs_gpu
 @needs_triton
 @pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.whole_card
 def test_more_than_two_billion_elements(strided):
     if torch.cuda.mem_get_info()[0] < 70e9:
         pytest.skip("needs 70 GB")

@@ -1,6 +1,7 @@
 """Stopping, resuming and surviving."""
 
 import errno
+import itertools
 import os
 import random
 import resource
@@ -16,7 +17,8 @@ import torch
 import skimlm
 from skimlm.checkpoint import Checkpoint, checkpoint_path, find_checkpoint, saved_steps
 from skimlm.errors import UserError
-from skimlm.training.module import LanguageModel
+from skimlm.evaluation.loss import training_loss
+from skimlm.training import loop
 from tests.helpers import (
     QUICK,
     ROOT,
@@ -34,20 +36,19 @@ from tests.helpers import (
 )
 
 LOG = "step", "train/loss", "val/loss", "lr", "grad_norm", "tokens"
-STEP = LanguageModel.training_step
+STEP = loop.train_step
 
 
 def stopped(step, number, *arguments):
     """Signals arrive in the middle of a step."""
 
-    def signalling(self, *batch):
-        if self.step + 1 == step:
+    def signalling(learner, batches, finished, passes):
+        if finished + 1 == step:
             signal.raise_signal(number)
-            patch.undo()
-        return STEP(self, *batch)
+        return STEP(learner, batches, finished, passes)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LanguageModel, "training_step", signalling)
+        patch.setattr(loop, "train_step", signalling)
         code, output = run("train", *arguments)
     assert code == 128 + number and f"saved at step {step}" in output and "resume=" in output, output
 
@@ -178,7 +179,7 @@ def test_overrides_are_applied_and_remembered(halfway):
 
 def test_overrides_outlive_a_kill_before_the_next_checkpoint(halfway, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(LanguageModel, "training_step", lambda *_: 1 / 0)
+        patch.setattr(loop, "train_step", lambda *_: 1 / 0)
         run("train", f"resume={halfway}", "trainer.max_steps=8")
     succeeds("train", f"resume={halfway}")
     assert len(metrics(halfway)) == 8
@@ -239,7 +240,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(halfway, unbroken):
 
 def test_the_latest_and_the_best_checkpoints_are_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "skimlm.training.checks.validate", lambda m: {"val/loss": abs(m.step - 2.0), "val/bits_per_byte": 0}
+        "skimlm.training.validation.validate", lambda m: {"val/loss": abs(m.step - 2.0), "val/bits_per_byte": 0}
     )
     train(tmp_path, "checkpoint.keep=2", "checkpoint.every_n_steps=1", "trainer.validate_every_n_steps=1")
     assert saved_steps(tmp_path) == [2, 5, 6]
@@ -248,14 +249,16 @@ def test_the_latest_and_the_best_checkpoints_are_kept(tmp_path, monkeypatch):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("poison", ["loss", "gradient"])
 def test_a_nonfinite_step_is_skipped_and_a_streak_stops_the_run(tmp_path, monkeypatch, optimizer, poison):
-    def poisoned(self, *batch):
-        loss = STEP(self, *batch)
-        if self.step + 1 not in bad_steps:
+    def poisoned(*arguments):
+        loss = training_loss(*arguments)
+        if next(steps) not in bad_steps:
             return loss
-        self._losses[-1] = self._losses[-1] * (torch.inf if poison == "loss" else 1)
-        return loss * (torch.nan if poison == "gradient" else 1)
+        if poison == "gradient":
+            loss.register_hook(lambda gradient: gradient * torch.nan)
+        return loss + (torch.inf if poison == "loss" else 0)
 
-    monkeypatch.setattr(LanguageModel, "training_step", poisoned)
+    steps = itertools.count(1)
+    monkeypatch.setattr("skimlm.training.learner.training_loss", poisoned)
     bad_steps = [3]
     assert "step 3: the loss is" in train(tmp_path, f"optimizer={optimizer}", "trainer.max_steps=3")
     before, after = (Checkpoint.read(checkpoint_path(tmp_path, step)) for step in (2, 3))
@@ -320,6 +323,18 @@ def test_kills_at_random_times_lose_nothing(tmp_path):
         assert process.communicate() and process.returncode == 0
     assert_same_run(folder, tmp_path / "whole")
     assert not list(folder.rglob("*.partial"))
+
+
+@pytest.mark.parametrize("saved", [False, True], ids=["before a checkpoint", "after one"])
+def test_a_killed_run_keeps_its_wandb_id(tmp_path, saved):
+    settings = *QUICK, "logger=wandb", "trainer.max_steps=60", f"checkpoint.every_n_steps={2 if saved else 60}"
+    process = start(*settings, "attention=window", f"run_dir={tmp_path}")
+    wait_for_step(process, tmp_path, 4)
+    os.killpg(process.pid, signal.SIGKILL), process.communicate()
+    assert bool(saved_steps(tmp_path)) == saved
+    succeeds("train", *settings, "attention=window", f"run_dir={tmp_path}")
+    ids = [folder.name.rpartition("-")[2] for folder in tmp_path.glob("wandb/offline-run-*")]
+    assert ids == [find_checkpoint(tmp_path).wandb_run_id] * 2
 
 
 @each_attention

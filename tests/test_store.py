@@ -224,7 +224,7 @@ def test_a_batch_depends_on_the_seed_and_step_alone(corpus):
     data = compose(
         "data=files", f"data.path={corpus}", "data.seq_len=512", "data.mask_documents=true", "data.needles.fraction=0.5"
     ).data
-    whole, pieces = (TrainingBatches(Mixture(data, BYTES), data, BYTES, 0, 10, size) for size in (8, 2))
+    whole, pieces = (TrainingBatches(Mixture(data, BYTES).sample, data, BYTES, 0, 10, size) for size in (8, 2))
     pieces[30]
     for got, want in zip(zip(*(pieces[12 + i] for i in range(4)), strict=True), whole[3], strict=True):
         assert torch.equal(torch.cat(got), want)

@@ -19,6 +19,7 @@ import skimlm
 from skimlm.data.batches import Batch
 from skimlm.data.mixture import Mixture
 from skimlm.data.tokenizer import ByteTokenizer
+from skimlm.evaluation import loss
 from skimlm.evaluation.benchmark.timing import peak_bytes
 from skimlm.evaluation.loss import token_losses, training_loss
 from skimlm.model.config import RopeScaling
@@ -203,8 +204,8 @@ def test_recomputing_and_a_chunked_loss_change_only_the_memory(attention, monkey
     batch = Batch(ids, ids.roll(1), torch.rand(2, 150, device=ids.device, dtype=torch.float64), None)
     monkeypatch.setattr("skimlm.evaluation.loss.CHUNK_LOGITS", 50 * 8 * 7)
 
-    def gradients(loss):
-        return loss, *torch.autograd.grad(3 * loss, list(model.parameters()))
+    def gradients(total):
+        return total, *torch.autograd.grad(3 * total, list(model.parameters()))
 
     losses = torch.nn.functional.cross_entropy(model.train()(ids).mT, batch.targets, reduction="none")
     want, peaks = gradients((losses * batch.weights).sum()), []
@@ -253,9 +254,20 @@ def test_running_out_of_memory_names_the_settings_that_help(tmp_path, monkeypatc
             raise torch.OutOfMemoryError
         (torch if where == "torch" else np).empty(1 << 55)
 
-    monkeypatch.setattr("skimlm.training.module.training_loss", greedy)
+    monkeypatch.setattr("skimlm.training.learner.training_loss", greedy)
     code, output = run("train", *QUICK, f"run_dir={tmp_path}")
     assert code == 2 and "trainer.micro_batch_tokens" in output and "trainer.recompute=true" in output
+
+
+def test_a_compiled_loss_has_chunks_of_one_size(monkeypatch):
+    (model, _), ids, sizes = small_model("dense"), random_ids(2, 150), []
+    batch = Batch(ids, ids.roll(1), torch.rand(2, 150, device=ids.device, dtype=torch.float64), None)
+    monkeypatch.setattr(loss, "_chunk_rows", lambda _: 74)
+    monkeypatch.setattr(loss, "_compiled_chunk", lambda: lambda x, *rest: sizes.append(len(x)) or loss._chunk(x, *rest))
+    padded, plain = training_loss(model, batch, compiled=True), training_loss(model, batch)
+    assert sizes == [64] * 5
+    for a, b in zip(*((x, *torch.autograd.grad(x, list(model.parameters()))) for x in (padded, plain)), strict=True):
+        assert_close(a, b, 1e-6)
 
 
 def test_loader_workers_change_nothing(finished, tmp_path):

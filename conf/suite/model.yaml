@@ -1,7 +1,6 @@
 # @package _global_
 # Whole steps of the 125M preset on one GPU, beside transformers' Llama.
 preset: small
-vocab_size: 49152
 attentions: [dense, nsa, sbla]
 levels: [step]
 phases: [train]

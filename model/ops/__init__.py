@@ -12,7 +12,7 @@ from torch import Tensor
 
 from skimlm.errors import UserError
 from skimlm.model.ops import reference
-from skimlm.model.ops.backend import Backend, resolve_backend
+from skimlm.model.ops.backend import Backend, checked_backend, resolve_backend
 from skimlm.model.ops.geometry import Band, Blocks, Layout
 
 __all__ = ["Backend", "Band", "Blocks", "Layout", "band_attention", "dense_attention", "nsa_attention", "select_blocks"]
@@ -46,7 +46,7 @@ def band_attention(
     _check_heads(q, k, v)
     layout = _layout_or_plain(layout, q, max(k.shape[1], q.shape[1]) if band.block == 1 else q.shape[1])
     _check_key_count("k", k, band, layout)
-    return _path(backend, q).band_attention(q, _not_empty(k), _not_empty(v), band, layout)
+    return _path(backend, q, v, band).band_attention(q, _not_empty(k), _not_empty(v), band, layout)
 
 
 @_visible_to_modes
@@ -86,7 +86,7 @@ def nsa_attention(
         if v.shape[2:] != v_slc.shape[2:]:
             raise UserError(f"the branches' values differ in heads or size: {tuple(v.shape)} and {tuple(v_slc.shape)}")
     kv = [_not_empty(k_cmp), _not_empty(v_cmp), k_slc, v_slc, k_win, v_win]
-    return _path(backend, q).nsa_attention(q, kv, gates, blocks, window, layout)
+    return _path(backend, q, v_slc, Band.window(window), blocks).nsa_attention(q, kv, gates, blocks, window, layout)
 
 
 def select_blocks(
@@ -97,14 +97,15 @@ def select_blocks(
     _check_heads(q, k_cmp, k_cmp)
     layout = _layout_or_plain(layout, q, q.shape[1])
     _check_key_count("k_cmp", k_cmp, blocks.compressed, layout)
-    far = _path(backend, q).far_blocks(q, _not_empty(k_cmp), blocks, layout).sort().values
+    path = _path(backend, q, k_cmp, Band.window(blocks.select_block), blocks)  # picks depend on no window
+    far = path.far_blocks(q, _not_empty(k_cmp), blocks, layout).sort().values
     own = (layout.positions // blocks.select_block)[..., None, None].expand(*far.shape[:3], 1)
     every = torch.arange(blocks.select_count, device=q.device)
     return torch.where(far[..., :1] < 0, torch.where(every <= own, every, -1), torch.cat([far, own - 1, own], -1))
 
 
-def _path(backend: Backend, q: Tensor) -> ModuleType:
-    if resolve_backend(backend, q.device) == "reference":
+def _path(backend: Backend, q: Tensor, v: Tensor, band: Band, blocks: Blocks | None = None) -> ModuleType:
+    if checked_backend(backend, q, v, band, blocks) == "reference":
         return reference
     from skimlm.model.ops.kernels import fused
 

@@ -1,20 +1,28 @@
 """Choosing between the PyTorch path and the Triton path."""
 
+import operator
 import os
+import sys
 from importlib.util import find_spec
 from typing import Literal
 
 import torch
 
-from skimlm.errors import UserError
+from skimlm.errors import UserError, WrongResult
+from skimlm.model.ops.geometry import Band, Blocks
 from skimlm.settings import Backend, Switch
 
 _HAS_TRITON = find_spec("triton") is not None
+failed_checks: list[str] = []  # after one, `auto` trusts no kernel for the rest of the process
+
+
+def is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def why_not_fused(device: torch.device) -> str | None:
     """What keeps the Triton kernels off this device, if anything."""
-    if device.type != "cuda" and not (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+    if device.type != "cuda" and not (device.type == "cpu" and is_interpreted()):
         return f"the Triton kernels need a CUDA GPU, and the device is {device.type}"
     if not _HAS_TRITON:
         return "Triton is not installed"
@@ -25,12 +33,16 @@ def why_not_fused(device: torch.device) -> str | None:
     return None
 
 
+def _why_not_auto(device: torch.device) -> str | None:
+    return why_not_fused(device) or next(iter(failed_checks), None)
+
+
 def resolve_backend(backend: Backend, device: torch.device) -> Literal["reference", "fused"]:
     match backend:
         case "reference":
             return "reference"
         case "auto":
-            return "fused" if device.type == "cuda" and not why_not_fused(device) else "reference"
+            return "fused" if device.type == "cuda" and not _why_not_auto(device) else "reference"
         case "fused":
             if reason := why_not_fused(device):
                 raise UserError(f"backend=fused cannot run: {reason}; use backend=reference")
@@ -38,10 +50,42 @@ def resolve_backend(backend: Backend, device: torch.device) -> Literal["referenc
     raise UserError(f"backend={backend} is unknown: use auto, reference or fused")
 
 
+def checked_backend(
+    backend: Backend, q: torch.Tensor, v: torch.Tensor, band: Band, blocks: Blocks | None = None
+) -> Literal["reference", "fused"]:
+    """`resolve_backend` for one op's call, whose kernels must first pass their self-check."""
+    if resolve_backend(backend, q.device) == "reference":
+        return "reference"
+    sizes = tuple(operator.index(size) for size in (q.shape[2], v.shape[2], q.shape[3], v.shape[3]))
+    rule = tuple(operator.index(size) for size in (*band, *(blocks or ())))
+    failure = _self_check(backend, q.device, q.dtype, sizes, rule)
+    if failure and backend == "fused":
+        raise WrongResult(f"{failure}; use backend=reference")
+    return "reference" if failure else "fused"
+
+
+@torch.compiler.assume_constant_result  # it runs while a model is traced, and so takes only plain constants
+def _self_check(
+    backend: Backend, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...], rule: tuple[int, ...]
+) -> str | None:
+    from skimlm.model.ops import selfcheck
+
+    band, blocks = rule[: len(Band._fields)], rule[len(Band._fields) :]
+    heads, kv_heads, dim, value_dim = sizes
+    usage = selfcheck.Usage(
+        device, dtype, heads, kv_heads, dim, value_dim, Band(*band), Blocks(*blocks) if blocks else None
+    )
+    failure = selfcheck.failure(usage, torch.backends.cuda.matmul.fp32_precision)
+    if failure and backend == "auto":
+        failed_checks.append(failure)
+        print(f"On {device}, {failure}. Taking the slower PyTorch path.", file=sys.stderr)
+    return failure
+
+
 def describe_backend(backend: Backend, device: torch.device) -> str:
     if resolve_backend(backend, device) == "fused":
         return "fused (Triton)"
-    reason = why_not_fused(device) if backend == "auto" else None
+    reason = _why_not_auto(device) if backend == "auto" else None
     return "reference (PyTorch)" + (f": {reason}" if reason else "")
 
 

@@ -34,8 +34,16 @@ def token_losses(model: Decoder, batch: Batch) -> Tensor:
 def training_loss(model: Decoder, batch: Batch, compiled: bool = False) -> Tensor:
     """The weighted sum of `token_losses`."""
     hidden = model.hidden_states(batch.ids, boundaries=batch.boundaries).flatten(0, 1)
-    step = _compiled_chunk() if compiled else _chunk
-    return _HeadLoss.apply(hidden, model.head.weight, batch.targets.flatten(), batch.weights.flatten(), step)
+    targets, weights, rows = batch.targets.flatten(), batch.weights.flatten(), _chunk_rows(model.head.weight)
+    if compiled and len(hidden) > rows:
+        # A shorter last chunk would compile a second graph, so all get one size, filled up with rows of no weight.
+        count = math.ceil(len(hidden) / rows)
+        rows = 8 * math.ceil(len(hidden) / (8 * count))  # tensor cores want a multiple of 8
+        spare = -len(hidden) % rows
+        hidden = F.pad(hidden, (0, 0, 0, spare))
+        targets = F.pad(targets, (0, spare))
+        weights = F.pad(weights, (0, spare))
+    return _HeadLoss.apply(hidden, model.head.weight, targets, weights, rows, _compiled_chunk() if compiled else _chunk)
 
 
 def _chunk(x: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -57,12 +65,13 @@ class _HeadLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, step: Any) -> Tensor:
-        rows, dtype = _chunk_rows(head), hidden.dtype
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, rows: int, step: Any
+    ) -> Tensor:
         loss = weights.new_zeros(())
         dhidden = torch.empty_like(hidden)
         dhead = torch.zeros_like(head)
-        cast = head.detach().to(dtype)
+        cast = head.detach().to(hidden.dtype)
         for x, y, w, dx in zip(*(t.split(rows) for t in (hidden.detach(), targets, weights, dhidden)), strict=True):
             part, dx[:], dhead_part = step(x, cast, y, w)
             loss, dhead = loss + part, dhead.add_(dhead_part)
@@ -72,7 +81,7 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         dhidden, dhead = ctx.saved_tensors
-        return dhidden * dloss, dhead * dloss, None, None, None
+        return dhidden * dloss, dhead * dloss, None, None, None, None
 
 
 @torch.no_grad()

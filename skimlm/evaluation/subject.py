@@ -34,7 +34,8 @@ class Subject:
         resolve_backend(request.backend, device)
         trained = Trained.open(request.checkpoint, request.trust_code)
         model, attention = trained.adapted(request.convert, request.attention, request.backend)
-        model.to(device, pick_dtype(request.precision, device)).eval()
+        dtype = pick_dtype(request.precision, device)
+        model.to(device, dtype).eval().check_kernels(device, dtype)
         return cls(
             model, trained.tokenizer, attention, trained.length, trained.run_config, trained.step, trained.folder
         )

@@ -13,7 +13,8 @@ from skimlm.model.work import training_flops_per_token
 from skimlm.run_folder import Row
 from skimlm.terminal import progress_bar
 from skimlm.tracking import Tracker
-from skimlm.training.module import LanguageModel
+from skimlm.training.optimizer import learning_rate
+from skimlm.training.state import RunState
 
 GPU_ROWS_AT_A_TIME = 10  # reading a loss waits for the device
 MAX_NONFINITE_STEPS = 10
@@ -22,22 +23,25 @@ MAX_NONFINITE_STEPS = 10
 class Metrics:
     """Every rank keeps one, so that all stop together if the loss diverges. Only the first writes."""
 
-    def __init__(self, module: LanguageModel, tracker: Tracker) -> None:
-        config = module.config
-        placement = module.placement
-        self.writes = module.global_rank == 0
-        self.module, self.tracker, self.nonfinite_steps = module, tracker, 0
-        self._pending: list[tuple[int, float, Tensor]] = []
-        self._step_flops = training_flops_per_token(module.model, config.data.seq_len) * config.step_tokens
-        peak = peak_flops(device_name(module.device), placement.dtype)
+    def __init__(self, run: RunState, tracker: Tracker) -> None:
+        config = run.config
+        placement = run.learner.placement
+        self.run = run
+        self.tracker = tracker
+        self.device = placement.device
+        self.writes = run.is_first_rank
+        self.nonfinite_steps = 0
+        self._pending: list[tuple[int, Tensor]] = []
+        self._step_flops = training_flops_per_token(run.learner.model, config.data.seq_len) * config.step_tokens
+        peak = peak_flops(device_name(self.device), placement.dtype)
         self._peak_flops = peak and peak * placement.devices
-        earlier = module.plan.folder.read_metrics() if self.writes else []
+        earlier = run.folder.read_metrics() if self.writes else []
         self._seconds: float = earlier[-1]["seconds"] if earlier else 0.0
         self.validation_losses = {row["step"]: row["val/loss"] for row in earlier if row.get("val/loss") is not None}
         self._bar = progress_bar(
             "training",
             config.trainer.max_steps,
-            initial=module.step,
+            initial=run.step,
             unit="step",
             bar_format=None,
             leave=True,
@@ -50,16 +54,17 @@ class Metrics:
         """Speed counts training alone, without validation and saving."""
         self._since = time.perf_counter()
 
-    def note_step(self) -> bool:
+    def note_step(self, loss: Tensor, norm: Tensor) -> bool:
         """Returns whether it is time to `collect`."""
-        self._pending.append((self.module.step, self.module.lr, self.module.loss_and_norm))
-        return self.module.device.type != "cuda" or len(self._pending) >= GPU_ROWS_AT_A_TIME
+        self._pending.append((self.run.step, torch.stack([loss, norm])))
+        return self.device.type != "cuda" or len(self._pending) >= GPU_ROWS_AT_A_TIME
 
     def collect(self) -> list[Row]:
-        values = torch.stack([x for _, _, x in self._pending]).tolist()
-        tokens = self.module.config.step_tokens
+        values = torch.stack([x for _, x in self._pending]).tolist()
+        config = self.run.config
+        tokens = config.step_tokens
         seconds, rows = (time.perf_counter() - self._since) / len(values), []
-        for (step, lr, _), (loss, norm) in zip(self._pending, values, strict=True):
+        for (step, _), (loss, norm) in zip(self._pending, values, strict=True):
             self._seconds += seconds
             self.nonfinite_steps = 0 if math.isfinite(loss + norm) else self.nonfinite_steps + 1
             if self.nonfinite_steps:
@@ -67,13 +72,13 @@ class Metrics:
             rows.append({
                 "step": step,
                 "train/loss": loss,
-                "lr": lr,
+                "lr": learning_rate(config.optimizer, step, config.trainer.max_steps),
                 "grad_norm": norm,
                 "tokens": step * tokens,
                 "seconds": self._seconds,
                 "tokens_per_second": tokens / seconds,
                 "mfu": self._peak_flops and self._step_flops / seconds / self._peak_flops,
-                "peak_memory_bytes": peak_memory(self.module.device),
+                "peak_memory_bytes": peak_memory(self.device),
             })  # fmt: skip
         self._pending.clear()
         return rows
@@ -81,7 +86,7 @@ class Metrics:
     def write(self, rows: list[Row]) -> None:
         last = rows[-1]
         if self.writes:
-            self.module.plan.folder.append_metrics(rows)
+            self.run.folder.append_metrics(rows)
             for row in rows:
                 self.tracker.log(row)
             self._bar.set_postfix_str(
@@ -99,7 +104,7 @@ class Metrics:
             raise self.diverged()
 
     def diverged(self) -> UserError:
-        since = self.module.step - max(self.nonfinite_steps - 1, 0)
+        since = self.run.step - max(self.nonfinite_steps - 1, 0)
         return UserError(f"training diverged: it has not been finite since step {since}; lower optimizer.lr")
 
     def say(self, message: str) -> None:

@@ -1,7 +1,6 @@
 """AdamW or Muon, and the learning rate as a pure function of the step."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,13 +24,12 @@ def learning_rate(config: OptimizerConfig, step: int, total: int) -> float:
     return config.lr * (config.final_lr_fraction + (1 - config.final_lr_fraction) * left)
 
 
-class Optimizer(torch.optim.Optimizer):
-    """AdamW, and perhaps Muon for the layers' matrices, as the one optimizer that Lightning wants."""
+class Optimizer:
+    """AdamW, and perhaps Muon for the layers' matrices."""
 
     def __init__(self, model: Decoder, config: OptimizerConfig) -> None:
         self.config = config
         self.named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.finite = torch.tensor(True)
         linears = [module for module in model.layers.modules() if isinstance(module, nn.Linear)]
         matrices = [linear.weight for linear in linears if linear.weight.requires_grad]
         tables = [p for p in dict.fromkeys([model.embedding.weight, model.head.weight]) if p.requires_grad]
@@ -45,31 +43,26 @@ class Optimizer(torch.optim.Optimizer):
         self.muon = None
         if config.name == "muon":
             self.muon = torch.optim.Muon(matrices, momentum=config.momentum, adjust_lr_fn="match_rms_adamw", **shared)
-        parts = [self.adamw, *([self.muon] if self.muon else [])]
-        super().__init__([group for part in parts for group in part.param_groups], {})
-        for part in parts:
-            part.state = self.state
+            self.muon.state = self.adamw.state
+        self.state = self.adamw.state  # of both, by parameter
 
-    def prepare(self, lr: float, loss: Tensor) -> Tensor:
-        """Set the rate and clip the gradients. Returns their norm before clipping."""
-        for group in self.param_groups:
-            group["lr"] = lr
+    def clip(self) -> Tensor:
+        """Returns the gradients' norm before clipping."""
         norm = nn.utils.get_total_norm([p.grad for p in self.named.values() if p.grad is not None])
         if self.config.clip_norm is not None:
             nn.utils.clip_grads_with_norm_(self.named.values(), self.config.clip_norm, norm)
-        norm = sharding.whole(norm)
-        self.finite = (norm + loss).isfinite()
-        return norm
+        return sharding.whole(norm)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Changes nothing if the loss or a gradient is not finite."""
-        loss = closure() if closure else None
+    def update(self, lr: float, skip: Tensor) -> None:
+        """Uses up the gradients."""
         # This is how a gradient scaler makes the fused kernel skip a step without waiting for the device.
-        self.adamw.found_inf = (~self.finite).float()  # type: ignore[attr-defined]
-        self.adamw.step()
-        if self.muon and self.finite:
-            self.muon.step()
-        return loss
+        self.adamw.found_inf = skip.float()  # type: ignore[attr-defined]
+        for part in filter(None, (self.adamw, self.muon)):
+            for group in part.param_groups:
+                group["lr"] = lr
+            if part is self.adamw or not skip:
+                part.step()
+            part.zero_grad()
 
     def named_state(self) -> dict[str, dict[str, Tensor]]:
         return {name: dict(self.state[p]) for name, p in self.named.items() if p in self.state}

@@ -1,20 +1,24 @@
 """How a step's batch is spread over nodes, devices and passes."""
 
+import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
+from lightning.fabric import Fabric
 from lightning.fabric.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
+from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 
 from skimlm.errors import UserError
 from skimlm.hardware import pick_device, pick_dtype
-from skimlm.model.ops.backend import wants_compiling
+from skimlm.model.ops.backend import resolve_backend, wants_compiling
+from skimlm.training import ranks, sharding
 from skimlm.training.config import RunConfig
 
 
@@ -37,12 +41,14 @@ class Placement:
     accumulation: int
     sharded: bool
     compile: bool
+    recompute: bool
 
     @classmethod
     def of(cls, config: RunConfig) -> "Placement":
         trainer = config.trainer
         data = config.data
         device = pick_device(config.trainer.accelerator)
+        resolve_backend(config.backend, device)
         available = torch.cuda.device_count() if device.type == "cuda" else None
         launcher = cluster()
         started = None if isinstance(launcher, LightningEnvironment) else launcher.world_size()
@@ -65,20 +71,57 @@ class Placement:
         each = data.batch_size // devices
         most = max(trainer.micro_batch_tokens // data.seq_len, 1)
         micro_batch = max(size for size in range(1, min(each, most) + 1) if each % size == 0)
-        dtype = pick_dtype(trainer.precision, device)
-        compiled = wants_compiling(trainer.compile, config.backend, device)
         return cls(
-            device,
-            dtype,
-            trainer.nodes,
-            devices,
-            micro_batch,
-            each // micro_batch,
-            trainer.shard and devices > 1,
-            compiled,
+            device=device,
+            dtype=pick_dtype(trainer.precision, device),
+            nodes=trainer.nodes,
+            devices=devices,
+            micro_batch=micro_batch,
+            accumulation=each // micro_batch,
+            sharded=trainer.shard and devices > 1,
+            compile=False,
+            recompute=trainer.recompute,
         )
 
-    def strategy(self) -> Strategy | str:
+    def launch(self) -> Fabric:
+        """Start this node's other ranks, unless torchrun or srun has, and join them all."""
+        strategy: Strategy | str = "auto"
         if self.sharded:
-            return ModelParallelStrategy(data_parallel_size=self.devices, tensor_parallel_size=1)
-        return DDPStrategy(gradient_as_bucket_view=True) if self.devices > 1 else "auto"
+            strategy = ModelParallelStrategy(sharding.shard, data_parallel_size=self.devices, tensor_parallel_size=1)
+        elif self.devices > 1:
+            strategy = DDPStrategy(gradient_as_bucket_view=True)
+        for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+            logging.getLogger(name).setLevel(logging.WARNING)
+        # Fabric's mixed precision would round the loss's weights too, so autocast is left to us.
+        fabric = Fabric(
+            accelerator=self.device.type,
+            devices=self.devices // self.nodes,
+            num_nodes=self.nodes,
+            strategy=strategy,
+            plugins=[cluster()],
+        )
+        fabric.launch()
+        ranks.host_group()
+        return fabric
+
+    def on(self, device: torch.device, config: RunConfig) -> "Placement":
+        """For one rank, once the kernels' self-check has decided its back end."""
+        return replace(self, device=device, compile=wants_compiling(config.trainer.compile, config.backend, device))
+
+    def leaner(self) -> Iterator["Placement"]:
+        """Ways to take the same step in less and less memory. Recomputing comes last, because it adds work."""
+        sequences = self.micro_batch * self.accumulation
+        for size in range(self.micro_batch - 1, 0, -1):
+            if sequences % size == 0:
+                yield replace(self, micro_batch=size, accumulation=sequences // size)
+        if not self.recompute:
+            yield replace(self, micro_batch=1, accumulation=sequences, recompute=True)
+
+    def settings_changed_from(self, other: "Placement", config: RunConfig) -> str:
+        """As they are typed."""
+        changes = []
+        if self.micro_batch != other.micro_batch:
+            changes.append(f"trainer.micro_batch_tokens={self.micro_batch * config.data.seq_len}")
+        if self.recompute != other.recompute:
+            changes.append("trainer.recompute=true")
+        return " ".join(changes)

@@ -59,7 +59,6 @@ class Plan:
             leftover.unlink()
         folder.write_config(self.config.plain())
         folder.write_metrics([row for row in (self.parent or folder).read_metrics() if row["step"] <= step])
-        os.environ[CHOSEN_FOLDER] = str(folder.path)
 
     def drop_extension(self) -> bool:
         """Bring a finished run's files back to its last checkpoint, if a longer run from there never saved."""

@@ -1,117 +1,145 @@
 """Training from a plan, start to finish."""
 
+import gc
 import json
-import logging
+import os
 import secrets
 import time
-import warnings
 from contextlib import closing
 
-import lightning as L
-import torch
-
 from skimlm.checkpoint import checkpoint_path
+from skimlm.data.batches import TrainingBatches
+from skimlm.data.forecast import tokens_to_store
 from skimlm.data.mixture import Mixture
+from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
-from skimlm.hardware import provenance
-from skimlm.model.ops.backend import resolve_backend
+from skimlm.hardware import provenance, reset_peak_memory
 from skimlm.model.work import parameters_in_use, training_flops_per_token
 from skimlm.paths import write_text
 from skimlm.settings import differences
-from skimlm.terminal import command_line
+from skimlm.terminal import command_line, table
 from skimlm.tracking import Tracker
-from skimlm.training import checks, summary
-from skimlm.training.module import LanguageModel
-from skimlm.training.placement import Placement, cluster
-from skimlm.training.plan import Plan, is_first_process
+from skimlm.training import ranks, summary, validation
+from skimlm.training.estimate import estimate
+from skimlm.training.learner import Learner
+from skimlm.training.loop import fit
+from skimlm.training.metrics import Metrics
+from skimlm.training.placement import Placement
+from skimlm.training.plan import CHOSEN_FOLDER, Plan, is_first_process
+from skimlm.training.rehearsal import Rehearsal
 from skimlm.training.start import initial_model
+from skimlm.training.state import RunState
 from skimlm.training.stopping import StopRequest
-from skimlm.training.supervisor import Supervisor
+
+DRY_RUN_SECONDS = 3.0  # of timed steps
+LONG_TOKENISING = 1 << 25  # tokens. Before more than these are stored, a step is tried
 
 
-def train(plan: Plan, trust_code: bool = False) -> None:
+def train(plan: Plan, trust_code: bool = False, dry_run: bool = False) -> None:
     """Raises `SystemExit` if a signal or the time limit stops the run."""
     started, config, first = time.monotonic(), plan.config, is_first_process()
     with closing(plan):
         if plan.first_step == config.trainer.max_steps:
-            outcome = "its unsaved extension was dropped" if first and plan.drop_extension() else "nothing was changed"
+            dropped = first and not dry_run and plan.drop_extension()
+            outcome = "its unsaved extension was dropped" if dropped else "nothing was changed"
             more = command_line("train", resume=plan.folder.path, **{"trainer.max_steps": 2 * plan.first_step})
             print(f"This run has finished its {plan.first_step:,} steps, so {outcome}. To go on: {more}")
             return
-        module, note = _assemble(plan, trust_code)
+
+        # Whatever can refuse a setting comes first, and the slow work of tokenising last.
+        placement = Placement.of(config)
+        model, tokenizer, origin = initial_model(plan, trust_code)
+        model.check_length(config.data.seq_len)
+        tokenises_long = not dry_run and tokens_to_store(config.data, tokenizer) > LONG_TOKENISING
+        os.environ[CHOSEN_FOLDER] = str(plan.folder.path)
+        fabric = placement.launch()
+        with ranks.failing_together():
+            model.check_kernels(fabric.device, placement.dtype)
+        placement = placement.on(fabric.device, config)
+        rehearsal = Rehearsal(fabric, config, model, tokenizer)
+        if dry_run:
+            _report_cost(rehearsal, placement, plan)
+            return
+        if ranks.highest(tokenises_long):
+            _try_a_step(rehearsal, placement)
+        with ranks.failing_together():  # one rank of each node tokenises, and the others then find its store
+            mixture = _open_data(plan, tokenizer) if fabric.local_rank == 0 else None
+        mixture = mixture or _open_data(plan, tokenizer)
+
+        batches = TrainingBatches(
+            mixture.sample, config.data, tokenizer, config.seed, config.trainer.max_steps, placement.micro_batch
+        )
+        reset_peak_memory(fabric.device)
+        learner = Learner(fabric, placement, config, model)
+        if plan.checkpoint:
+            learner.optimizer.load_named_state(plan.checkpoint.optimizer_state)
+        run = RunState(config, plan.folder, learner, tokenizer, mixture, batches, plan.first_step)
+        if config.needle.every_n_steps:
+            validation.needle_search(run)
         if first:
             plan.claim()
-            _describe_run(module)
-            print(summary.opening(module), *note, sep="\n", flush=True)
-        with Tracker(plan.folder if first else None) as tracker:
-            with (
-                StopRequest(config.trainer.max_minutes, started) as stop,
-                closing(Supervisor(module, tracker, stop)) as supervisor,
-            ):
-                _fit(module, supervisor)
-            if first and stop.exit_code:
-                print(f"Stopped by {stop.reason}, and saved at step {module.step:,}. To go on:")
-                print(f"  {command_line('train', resume=plan.folder.path)}")
-            elif first:
-                print(summary.closing(module, tracker, trust_code))
-        if stop.exit_code and first:  # if another rank failed, Lightning would kill this one while it saves
-            raise SystemExit(stop.exit_code)
+            _describe_run(run, plan)
+            print(summary.opening(run, plan), *origin, sep="\n", flush=True)
+        _train_and_close(run, started, trust_code)
 
 
-def _assemble(plan: Plan, trust_code: bool) -> tuple[LanguageModel, list[str]]:
-    """Everything that can refuse a setting, with the slow work of tokenising last."""
-    config, checkpoint, placement = plan.config, plan.checkpoint, Placement.of(plan.config)
-    resolve_backend(config.backend, placement.device)
-    model, tokenizer, note = initial_model(plan, trust_code)
-    model.check_length(config.data.seq_len)
-    mixture = Mixture(config.data, tokenizer)
+def _report_cost(rehearsal: Rehearsal, wanted: Placement, plan: Plan) -> None:
+    measured = rehearsal.first_that_fits(wanted, DRY_RUN_SECONDS)
+    if not rehearsal.fabric.is_global_zero:
+        return
+    costs, totals = estimate(measured, plan.config, rehearsal.tokenizer, plan.first_step)
+    print(table([*summary.setup(plan.config, rehearsal.model, measured.placement), *costs], text_columns=2))
+    if changes := measured.placement.settings_changed_from(wanted, plan.config):
+        print(f"\nA step does not fit in memory as it is set. Add {changes}: the figures above are for that.")
+    print(
+        f"\nThis was a dry run of {measured.steps + 1} steps on made-up tokens: no data was read, and no run written. "
+        "The time leaves out tokenising, saving and needles."
+    )
+    totals.hand_over()
+
+
+def _try_a_step(rehearsal: Rehearsal, wanted: Placement) -> None:
+    if rehearsal.fabric.is_global_zero:
+        print("Trying a step on made-up tokens first, because tokenising will take a while.", flush=True)
+    if changes := rehearsal.first_that_fits(wanted, 0).placement.settings_changed_from(wanted, rehearsal.config):
+        raise UserError(f"out of memory: a step does not fit as it is set, but it does with {changes}")
+    gc.collect()
+
+
+def _open_data(plan: Plan, tokenizer: Tokenizer) -> Mixture:
+    mixture, checkpoint = Mixture(plan.config.data, tokenizer), plan.checkpoint
     if checkpoint and checkpoint.data_fingerprint != mixture.fingerprint:
-        changed = [key for key in differences(checkpoint.config, config.plain()) if key.startswith("data.")]
+        changed = [key for key in differences(checkpoint.config, plan.config.plain()) if key.startswith("data.")]
         cause = f"{', '.join(changed)} would change the data" if changed else f"{', '.join(mixture.names)} has changed"
         raise UserError(f"{cause} since step {checkpoint.global_step}: resume on the same text, or start a new run")
-    module = LanguageModel(plan, model, tokenizer, mixture, placement)
-    if config.needle.every_n_steps:
-        checks.needle_search(module)
-    return module, note
+    return mixture
 
 
-def _describe_run(module: LanguageModel) -> None:
-    folder, checkpoint = module.plan.folder, module.plan.checkpoint
+def _describe_run(run: RunState, plan: Plan) -> None:
+    folder, checkpoint, model = run.folder, plan.checkpoint, run.learner.model
     continues = checkpoint is not None and checkpoint_path(folder.path, checkpoint.global_step).exists()
     earlier_id = checkpoint.wandb_run_id if checkpoint and continues else folder.read_about().get("wandb_run_id")
     about = {
         "wandb_run_id": earlier_id or secrets.token_hex(6),
-        "parameters": parameters_in_use(module.model, module.config.data.seq_len),
-        "flops_per_token": training_flops_per_token(module.model, module.config.data.seq_len),
-        "data_fingerprint": module.mixture.fingerprint,
-        "devices": module.placement.devices,
-        **provenance(module.placement.device),
+        "parameters": parameters_in_use(model, run.config.data.seq_len),
+        "flops_per_token": training_flops_per_token(model, run.config.data.seq_len),
+        "data_fingerprint": run.mixture.fingerprint,
+        "devices": run.learner.placement.devices,
+        **provenance(run.learner.placement.device),
     }
     write_text(folder.about_file, json.dumps(about, indent=2))
-    write_text(folder.validation_file, module.mixture.validation_excerpt)
+    write_text(folder.validation_file, run.mixture.validation_excerpt)
 
 
-def _fit(module: LanguageModel, supervisor: Supervisor) -> None:
-    placement = module.placement
-    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    with warnings.catch_warnings():
-        # Slicing a memory map needs no workers, and a signal's handling and the devices are chosen on purpose.
-        warnings.filterwarnings("ignore", ".*(does not have many workers|GPU available but not used|LeafSpec)")
-        L.Trainer(
-            accelerator=placement.device.type,
-            devices=placement.devices // placement.nodes,
-            num_nodes=placement.nodes,
-            strategy=placement.strategy(),
-            precision="bf16-mixed" if placement.dtype == torch.bfloat16 else "32-true",
-            accumulate_grad_batches=placement.accumulation,
-            max_epochs=1,
-            use_distributed_sampler=False,
-            plugins=[cluster()],
-            callbacks=[supervisor],
-            default_root_dir=module.plan.folder.path,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        ).fit(module)
+def _train_and_close(run: RunState, started: float, trust_code: bool) -> None:
+    with Tracker(run.folder if run.is_first_rank else None) as tracker:
+        with StopRequest(run.config.trainer.max_minutes, started) as stop, closing(Metrics(run, tracker)) as metrics:
+            fit(run, metrics, stop)
+        if not run.is_first_rank:  # if it exited with an error, Lightning would kill the first while that saves
+            return
+        if not stop.exit_code:
+            print(summary.closing(run, tracker, trust_code))
+            return
+        print(f"Stopped by {stop.reason}, and saved at step {run.step:,}. To go on:")
+        print(f"  {command_line('train', resume=run.folder.path)}")
+    raise SystemExit(stop.exit_code)

@@ -1,9 +1,11 @@
 """Training several runs, one after another."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -17,6 +19,7 @@ from skimlm.model.build import build_model
 from skimlm.model.decoder import Decoder
 from skimlm.model.work import parameters_in_use
 from skimlm.training.config import RunConfig
+from skimlm.training.estimate import TOTALS_FILE, Totals
 from skimlm.training.stopping import STOP_SIGNALS
 
 
@@ -44,12 +47,19 @@ def matching_mlp_dims(models: dict[str, Decoder], length: int) -> dict[str, int]
     return widths
 
 
-def train_apart(overrides: list[str]) -> None:
+def dry_run_apart(overrides: list[str]) -> Totals:
+    with tempfile.NamedTemporaryFile() as file:
+        train_apart(overrides, {TOTALS_FILE: file.name})
+        return Totals(*json.load(file))
+
+
+def train_apart(overrides: list[str], variables: dict[str, str] | None = None) -> None:
     """In a process of its own, so that its peak memory is its own and it can start more ranks. Exits if it stops."""
     paths = [str(Path(skimlm.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     command = [sys.executable, "-m", "skimlm.scripts.train", *overrides]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | (variables or {})
     # In a session of its own, a Ctrl-C reaches it once, from here. A second would make it stop without saving.
-    process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)}, start_new_session=True)
+    process = subprocess.Popen(command, env=environment, start_new_session=True)
     received: list[int] = []
 
     def pass_on(number: int, _: object) -> None:

@@ -10,12 +10,15 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from skimlm.model.decoder import Decoder
 
 
-def shard(model: Decoder, mesh: Any) -> None:
+def shard(loss: Any, mesh: Any) -> Any:
+    """Shards the decoder that a `Loss` holds, in place."""
+    model = loss.model
     for layer in model.layers:
         fully_shard(layer, mesh=mesh["data_parallel"])
     # The embedding and the head share the root's group, so they stay tied, and stay whole until the loss is taken.
     fully_shard(model, mesh=mesh["data_parallel"], reshard_after_forward=False)
     register_fsdp_forward_method(model, "hidden_states")
+    return loss
 
 
 def release(model: Decoder) -> None:

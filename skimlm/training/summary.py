@@ -2,6 +2,7 @@
 
 import skimlm
 from skimlm.hardware import device_name
+from skimlm.model.decoder import Decoder
 from skimlm.model.generation import Sampling, generate
 from skimlm.model.ops.backend import describe_backend
 from skimlm.model.work import parameter_count, work_against_dense
@@ -10,13 +11,15 @@ from skimlm.run_folder import RunFolder
 from skimlm.settings import differences
 from skimlm.terminal import command_line, printable, table
 from skimlm.tracking import Tracker
-from skimlm.training.module import LanguageModel
+from skimlm.training.config import RunConfig
+from skimlm.training.placement import Placement
+from skimlm.training.plan import Plan
+from skimlm.training.state import RunState
 
 PROMPT_TOKENS, SAMPLE_TOKENS = 48, 160
 
 
-def opening(module: LanguageModel) -> str:
-    config, model, placement, plan = module.config, module.model, module.placement, module.plan
+def setup(config: RunConfig, model: Decoder, placement: Placement) -> list[tuple[str, str]]:
     settings = (
         " ".join(f"{key}={value}" for key, value in config.attention.items() if key not in ("_target_", "pattern"))
         .replace("'", "")
@@ -26,20 +29,24 @@ def opening(module: LanguageModel) -> str:
     hint = "; it saves work only on longer inputs" if ratio > 1 else ""
     passes = f", in {placement.accumulation} passes" if placement.accumulation > 1 else ""
     devices = f"{placement.devices} × " if placement.devices > 1 else ""
-    rows = [
-        ("run", plan.folder.path),
+    return [
         ("model", f"{parameter_count(model):,} parameters, {config.model.layers} layers of width {config.model.dim}"),
         ("attention", f"{config.attention_name} {settings}"),
         ("work", f"{ratio:.2f} of dense attention's query-key pairs at {config.data.seq_len:,} tokens{hint}"),
         ("back end", describe_backend(config.backend, placement.device) + (", compiled" if placement.compile else "")),
         ("device", f"{devices}{device_name(placement.device)}, {str(placement.dtype).removeprefix('torch.')}"),
-        *(("data", line) for line in module.mixture.describe(config.run_tokens)),
         (
             "tokens",
             f"{config.run_tokens:,}: {config.trainer.max_steps:,} steps "
             f"of {config.data.batch_size} × {config.data.seq_len:,}{passes}",
         ),
     ]
+
+
+def opening(run: RunState, plan: Plan) -> str:
+    config = run.config
+    rows = [("run", str(run.folder.path)), *setup(config, run.learner.model, run.learner.placement)]
+    rows += [("data", line) for line in run.mixture.describe(config.run_tokens)]
     if plan.checkpoint:
         changed = differences(plan.checkpoint.config, config.plain())
         changes = "".join(f"; {key} {old} -> {new}" for key, (old, new) in changed.items())
@@ -47,14 +54,14 @@ def opening(module: LanguageModel) -> str:
     return table(rows, text_columns=2)
 
 
-def closing(module: LanguageModel, tracker: Tracker, trust_code: bool) -> str:
-    folder, (prompt, sample) = module.plan.folder, _sample(module, trust_code)
-    plot_loss(folder, module.config.attention_name)
-    tracker.log_table("samples", [{"prompt": prompt, "sample": sample}], module.step)
+def closing(run: RunState, tracker: Tracker, trust_code: bool) -> str:
+    folder, (prompt, sample) = run.folder, _sample(run, trust_code)
+    plot_loss(folder, run.config.attention_name)
+    tracker.log_table("samples", [{"prompt": prompt, "sample": sample}], run.step)
     commands = [
         command_line("generate", checkpoint=folder.path, prompt="The "),
         command_line("needle", checkpoint=folder.path),
-        command_line("train", resume=folder.path, **{"trainer.max_steps": 2 * module.step}),
+        command_line("train", resume=folder.path, **{"trainer.max_steps": 2 * run.step}),
     ]
     return "\n".join([
         f"\nA sample, continuing {prompt!r}:\n",
@@ -64,17 +71,17 @@ def closing(module: LanguageModel, tracker: Tracker, trust_code: bool) -> str:
     ])  # fmt: skip
 
 
-def _sample(module: LanguageModel, trust_code: bool) -> tuple[str, str]:
+def _sample(run: RunState, trust_code: bool) -> tuple[str, str]:
     """From the checkpoint, because the model that trained may be sharded or compiled."""
-    config, placement = module.config, module.placement
+    config, placement = run.config, run.learner.placement
     model, tokenizer = skimlm.load(
-        module.plan.folder.path,
+        run.folder.path,
         device=placement.device,
         dtype=placement.dtype,
         backend=config.backend,
         trust_code=trust_code,
     )
-    prompt = module.mixture.validation[: min(PROMPT_TOKENS, max(config.data.seq_len // 2, 1))].tolist()
+    prompt = run.mixture.validation[: min(PROMPT_TOKENS, max(config.data.seq_len // 2, 1))].tolist()
     sampling = Sampling(temperature=0.8, top_k=40, seed=config.seed)
     (new,) = generate(model, [prompt], min(SAMPLE_TOKENS, config.data.seq_len - len(prompt) + 1), sampling)
     text = tokenizer.decode(prompt)

@@ -31,9 +31,12 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def precision_of(dtype: torch.dtype) -> str:
+    return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
 def shape_of(q: Tensor, v: Tensor) -> Shape:
-    tf32 = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return Shape(v.shape[2], q.shape[2] // v.shape[2], q.shape[3], v.shape[3], "tf32" if tf32 else "ieee")
+    return Shape(v.shape[2], q.shape[2] // v.shape[2], q.shape[3], v.shape[3], precision_of(q.dtype))
 
 
 def _floats(like: Tensor, *size: int) -> Tensor:

@@ -1,14 +1,17 @@
 """Tile sizes. They depend on the heads and the card, never on a length, so nothing is tuned during a run."""
 
 import functools
+import hashlib
 import json
 import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import triton
-from triton.runtime.errors import OutOfResources, PTXASError
 
 from skimlm.model.ops.kernels.rows import Shape, padded
 from skimlm.paths import cache_folder
@@ -59,23 +62,25 @@ CANDIDATES = {
         "block_scores": [(64, 64, 4, 3), (128, 32, 4, 3), (128, 64, 4, 3), (128, 64, 8, 3), (256, 64, 8, 3)],
         "pick_blocks": [(32, 16, 1, 1), (32, 32, 1, 1), (16, 64, 1, 1), (128, 16, 4, 1)],
         "far_forward": [(64, 64, 4, 3), (64, 64, 4, 5), (128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 5)],
-        "far_backward": [(32, 64, 4, 5), (64, 64, 4, 3), (64, 64, 4, 5), (64, 64, 8, 3), (64, 64, 8, 5)],
+        "far_backward": [(64, 64, 4, 3), (64, 64, 4, 5), (64, 64, 8, 3), (64, 64, 8, 5)],
         "band_splits": [(16, 64, 2, 3), (16, 64, 4, 3), (16, 128, 4, 2), (16, 128, 4, 3)],
         "nsa_decode": [(1024, 64, 4, 4), (1024, 128, 4, 3), (1024, 128, 8, 3), (1024, 256, 8, 3)],
     }.items()
 }
 DECODING = "band_splits", "nsa_decode"
-DoesNotFit = OutOfResources, PTXASError
 
 
 def tile_for(kernel: str, shape: Shape, like: torch.Tensor) -> Tile:
-    if tile := tuned_tiles(like.device).get(tuning_key(kernel, shape, like.dtype)):
-        return tile
-    size = max(int(math.log2(padded(max(shape.D, shape.E)) * like.element_size())) - 7, 0)
-    if like.element_size() == 4:
+    tuned = tuned_tiles(like.device).get(tuning_key(kernel, shape, like.dtype))
+    return tuned or default_tile(kernel, shape, like.dtype, like.device)
+
+
+def default_tile(kernel: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tile:
+    size = max(int(math.log2(padded(max(shape.D, shape.E)) * dtype.itemsize)) - 7, 0)
+    if dtype == torch.float32:
         # IEEE products run without tensor cores and need far more registers.
         return DEFAULTS[kernel][max(size, 2)]
-    special = HOPPER.get(kernel, ()) if generation(like.device) == 9 else ()
+    special = HOPPER.get(kernel, ()) if generation(device) == 9 else ()
     return special[size] if size < len(special) else DEFAULTS[kernel][size]
 
 
@@ -88,9 +93,21 @@ def tuning_key(kernel: str, shape: Shape, dtype: torch.dtype) -> str:
     return f"{kernel} {shape.G}/{shape.D}/{shape.E} {dtype} {shape.precision}"
 
 
+def toolchain() -> list[str]:
+    """Triton's version, and any assembler that the user has put in place of its own."""
+    return [triton.__version__, *(path for name, path in os.environ.items() if name.startswith("TRITON_PTXAS"))]
+
+
+@functools.cache
+def source_digest() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
 def tuned_file(device: torch.device) -> Path:
+    """A tile that was right and fast for other kernels may be neither for these."""
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return cache_folder() / "tiles" / f"{card.replace('/', '-')}, triton {triton.__version__}.json"
+    return cache_folder() / "tiles" / f"{card.replace('/', '-')}, triton {triton.__version__}, {source_digest()}.json"
 
 
 @functools.cache
@@ -98,3 +115,17 @@ def tuned_tiles(device: torch.device) -> dict[str, Tile]:
     """What the benchmark's `tune=` found fastest on this kind of card."""
     file = tuned_file(device)
     return {key: Tile(*tile) for key, tile in json.loads(file.read_text()).items()} if file.exists() else {}
+
+
+@contextmanager
+def in_place_of_tuned(device: torch.device, tiles: dict[str, Tile]) -> Iterator[None]:
+    """Launches take these tiles, and the defaults where there are none."""
+    active = tuned_tiles(device)
+    saved = dict(active)
+    active.clear()
+    active.update(tiles)
+    try:
+        yield
+    finally:
+        active.clear()
+        active.update(saved)

@@ -4,20 +4,18 @@ import inspect
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from skimlm.errors import WrongResult
 from skimlm.model.ops import Band, Blocks, Layout, band_attention, dense_attention, nsa_attention
 
 
-class WrongResult(Exception):
-    pass
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
     function: Callable[..., Tensor]
     tensors: list[Tensor]
@@ -94,6 +92,20 @@ def relative_error(got: list[Tensor], want: list[Tensor]) -> float:
     return torch.stack(errors).max().item()
 
 
-def tolerance(call: Call) -> float:
-    """Rounding flips a few of NSA's picks, which costs more than the rounding itself."""
-    return 1e-2 if call.tensors[0].dtype == torch.float32 else 4e-2
+def exact_results(call: Call) -> list[Tensor]:
+    return results(call.exact())
+
+
+class Checker:
+    """Holds calls to a reference. At 64k tokens one takes seconds, so none is computed twice."""
+
+    def __init__(self, reference: Callable[[Call], list[Tensor]]) -> None:
+        self._reference = cache(reference)
+        self._errors: dict[Call, float] = {}
+
+    def check(self, call: Call, equals: Call) -> None:
+        if call not in self._errors:
+            self._errors[call] = relative_error(results(call), self._reference(equals))
+        # Rounding flips a few of NSA's picks, which costs more than the rounding itself.
+        if not self._errors[call] <= (1e-2 if call.tensors[0].dtype == torch.float32 else 4e-2):
+            raise WrongResult(f"its relative error is {self._errors[call]:.2g}")

@@ -10,6 +10,7 @@ from skimlm.settings import Accelerator, Backend, Precision, Settings, Switch
 Level = Literal["op", "layer", "step"]
 Phase = Literal["forward", "backward", "train", "prefill", "decode", "generate"]
 HeadShape = Annotated[str, Field(pattern=r"^[1-9]\d*/[1-9]\d*/[1-9]\d*$")]
+SETTING = "shape", "inputs", "documents", "level", "phase", "batch"  # the keys of a row that name its table
 
 
 class Sweep(Settings):
@@ -25,7 +26,7 @@ class Sweep(Settings):
     documents: PositiveInt
     layers: PositiveInt
     preset: str | None
-    vocab_size: PositiveInt
+    vocab_size: PositiveInt | None
     recompute: bool
     inputs: Literal["random", "text"]
     with_peers: bool
@@ -44,7 +45,26 @@ class Sweep(Settings):
         return self
 
 
+class Goal(Settings):
+    """One of our rows must be `at_least` this many times better than a baseline, which is a budget or other rows."""
+
+    name: str
+    case: dict[str, Any]  # values of a row's keys
+    measure: Literal["ms", "tflops", "peak_bytes"] = "ms"
+    against: dict[str, Any] = {}  # noqa: RUF012 (changes to the case, which give the baseline's rows)
+    peers_only: bool = False
+    budget: PositiveFloat | None = None
+    at_least: PositiveFloat
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        if unknown := {*self.case, *self.against} - {*SETTING, "length", "attention"}:
+            raise UserError(f"the goal {self.name!r} names {min(unknown)}, which no row has: see conf/suite/goals.yaml")
+        return self
+
+
 class BenchmarkConfig(Sweep):
+    goals: list[Goal]
     cases: list[dict[str, Any]]
     block_sizes: Literal["tiny", "paper"]
     checkpoint: str | None

@@ -1,58 +1,48 @@
-"""The project's speed goals on an H100, read off the rows of `suite=goals`."""
+"""Judging a benchmark's rows by the goals in its settings."""
 
 from typing import Any
 
-from skimlm.evaluation.benchmark.runner import OURS
+from skimlm.evaluation.benchmark.config import Goal, Sweep
+from skimlm.evaluation.benchmark.runner import OURS, TUNED
 from skimlm.run_folder import Row
 from skimlm.terminal import table
 
-USUAL = dict(shape="16/4/64", inputs="random", documents=1, level="op", phase="train", attention="nsa")
-GROUP_SHAPES = "16/16/64", "16/8/64", "12/4/64", "20/4/64", "14/2/64", "16/2/64"
+NOT_MEASURED = "not measured"
 
 
-def judge(rows: list[Row]) -> str:
-    def figure(measure: str, length: int, peers: bool = False, **where: Any) -> float | None:
-        where = USUAL | where | {"length": length}
-        alike = [row for row in rows if measure in row and all(row[key] == value for key, value in where.items())]
-        return min((row[measure] for row in alike if (row["kernel"] != OURS) == peers), default=None)
+def judge(rows: list[Row], goals: list[Goal], usual: Sweep) -> str:
+    """A goal's case is NSA in the `usual` sweep, but for what the goal says."""
+    case: dict[str, Any] = dict(attention="nsa", inputs=usual.inputs, documents=usual.documents)
+    case |= dict(level=usual.levels[0], phase=usual.phases[0], shape=(usual.shapes or [""])[0])
+    kernels = {"got": OURS} | ({"tuned": TUNED} if any(row["kernel"] == TUNED for row in rows) else {})
+    lines = [["goal", "", *kernels, "needs"]]
+    for goal in goals:
+        figures = [_figure(rows, goal, case | goal.case, kernel) for kernel in kernels.values()]
+        latest = next((figure for figure in reversed(figures) if isinstance(figure, float)), figures[0])
+        verdict = latest if isinstance(latest, str) else "met" if latest >= goal.at_least else "MISSED"
+        shown = [f"{figure:.2f}" if isinstance(figure, float) else "" for figure in figures]
+        lines.append([goal.name, verdict, *shown, f"{goal.at_least:.2f}"])
+    return table(lines, text_columns=2)
 
-    def ratio(a: float | None, b: float | None) -> float | None:
-        return a / b if a and b else None
 
-    def lead(length: int, **where: Any) -> float | None:
-        return ratio(figure("ms", length, peers=True, **where), figure("ms", length, **where))
+def _figure(rows: list[Row], goal: Goal, case: Row, kernel: str) -> float | str:
+    """How many times better than its baseline a kernel is, or why that is not known."""
+    ours = [row[goal.measure] for row in _of(rows, case) if row["kernel"] == kernel and goal.measure in row]
+    if not ours:
+        return NOT_MEASURED
+    if goal.budget is not None:
+        return goal.budget / ours[0]
+    others = _of(rows, case | goal.against)
+    if goal.peers_only:
+        others = [row for row in others if row["kernel"] not in (OURS, TUNED)]
+    else:  # a baseline of ours counts at its best when we are tuned
+        others = [row for row in others if row["kernel"] != TUNED or kernel == TUNED]
+    if figures := [row[goal.measure] for row in others if goal.measure in row]:
+        return ours[0] / max(figures) if goal.measure == "tflops" else min(figures) / ours[0]
+    if not goal.peers_only:
+        return NOT_MEASURED
+    return "no peer takes this shape" if others and all(row.get("refused") for row in others) else "no peer was timed"
 
-    goals: list[tuple[str, float | None, float]] = []  # each figure must reach its number
-    for inputs in ("random", "text"):
-        for shape, wanted in (("16/4/64", {8192: 1, 16384: 1.5, 65536: 4}), ("64/4/128", {65536: 5})):
-            for length, times in wanted.items():
-                label = f"NSA {shape} at {length:,}, {inputs}, against"
-                goals.append((f"{label} dense", figure("against_dense", length, shape=shape, inputs=inputs), times))
-                goals.append(
-                    (f"{label} the fastest peer", lead(length, shape=shape, inputs=inputs), 2 if len(wanted) > 1 else 1)
-                )
-    rates = {shape: figure("tflops", 16384, shape=shape) for shape in GROUP_SHAPES}
-    rates |= {"16,381 tokens": figure("tflops", 16381), "4 documents in 65,536": figure("tflops", 65536, documents=4)}
-    goals += [
-        (f"FLOP rate at {name}, over 16/4/64's", ratio(rate, figure("tflops", 16384)), 1 / 1.5)
-        for name, rate in rates.items()
-    ]
-    sbla = figure("ms", 65536, attention="sbla")
-    goals.append(
-        ("PyTorch's fastest window, over SBLA", ratio(figure("ms", 65536, True, attention="window"), sbla), 1 / 1.15)
-    )
-    goals.append(("NSA decoding at 65,536, against dense", figure("against_dense", 65536, phase="decode"), 8))
-    short, long = (figure("ms", length, attention="sbla", phase="decode") for length in (8192, 65536))
-    goals.append(("SBLA decoding at 8,192, over 65,536", ratio(short, long), 0.8))
-    peak = figure("peak_bytes", 262144, level="layer")
-    goals.append(("12 GB, over a layer and its input at 262,144", ratio(12e9, peak and peak + 262144 * 1024 * 4), 1))
-    lines = [
-        [
-            name,
-            "not measured" if value is None else "met" if value >= least else "MISSED",
-            f"{value:.2f}" if value else "",
-            f"{least:.2f}",
-        ]
-        for name, value, least in goals
-    ]
-    return table([["goal", "", "got", "needs"], *lines], text_columns=2)
+
+def _of(rows: list[Row], case: Row) -> list[Row]:
+    return [row for row in rows if all(row[key] == value for key, value in case.items())]

@@ -2,7 +2,8 @@
 
 import torch
 
-from skimlm.evaluation.benchmark.calls import WrongResult, relative_error
+from skimlm.errors import WrongResult
+from skimlm.evaluation.benchmark.calls import relative_error
 from skimlm.evaluation.benchmark.config import Phase
 from skimlm.evaluation.benchmark.workloads import NEW_TOKENS, Work, Workload, training_step
 from skimlm.export import as_plain_transformers
@@ -16,7 +17,7 @@ def llama_work(workload: Workload, phase: Phase) -> Work:
         raise ValueError("transformers has no such model")
     with torch.no_grad():
         if not (error := relative_error([theirs(ids[:, :256]).logits], [ours(ids[:, :256])])) < 0.05:
-            raise WrongResult(f"WRONG: its logits' relative error is {error:.2g}")
+            raise WrongResult(f"its logits' relative error is {error:.2g}")
     if phase == "generate":
         lengths = dict(max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS)
         return lambda: theirs.eval().generate(

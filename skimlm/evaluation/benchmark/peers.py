@@ -27,6 +27,10 @@ class Rival:
 Peer = Callable[[Call], Iterator[Rival]]
 
 
+class Refused(Exception):
+    """A peer raises this for a call that is of its kind, but of a shape that it does not take."""
+
+
 def _length(call: Call) -> int | None:
     """Set if each row is one document, and all have that length."""
     starts, positions = call.layout.starts, call.layout.positions
@@ -59,12 +63,7 @@ def _compiled_flex() -> tuple[Any, Any]:
 
 def pytorch_window(call: Call) -> Iterator[Rival]:
     q = call.tensors[0]
-    if (
-        call.function is not band_attention
-        or not call.constants[0].trailing
-        or not q.is_cuda
-        or _length(call) != q.shape[1]
-    ):
+    if call.function is not band_attention or not call.constants[0].trailing or _length(call) != q.shape[1]:
         return
     from torch.nn.attention.varlen import varlen_attn
 
@@ -93,8 +92,12 @@ def pytorch_window(call: Call) -> Iterator[Rival]:
 def fla(call: Call) -> Iterator[Rival]:
     """flash-linear-attention pools whole blocks of one K and V, so it does less work than we do."""
     q, options = call.tensors[0], call.options or {}
-    if call.function is not nsa_attention or not find_spec("fla") or _length(call) != q.shape[1]:
+    if call.function is not nsa_attention or _length(call) != q.shape[1]:
         return
+    if (group := q.shape[2] // call.tensors[1].shape[2]) < 16 or group.bit_count() > 1:
+        raise Refused(f"it takes groups of 16, 32, 64 and so on, not {group}")
+    if not find_spec("fla"):
+        raise ImportError("fla-core is not installed")
     tensors = [q, *call.tensors[3:5], call.tensors[7]]
     block = options["select_block"]
     window = options["window"]
@@ -116,4 +119,4 @@ def fla(call: Call) -> Iterator[Rival]:
     yield Rival("fla-core" if own_window else "fla-core, our window", Call(theirs, tensors), same)
 
 
-PEERS: list[Peer] = [sdpa, pytorch_window, fla]
+PEERS: dict[str, list[Peer]] = {"cpu": [sdpa], "cuda": [sdpa, pytorch_window, fla]}

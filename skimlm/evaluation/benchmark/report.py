@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from skimlm.evaluation.benchmark.runner import OURS
+from skimlm.evaluation.benchmark.config import SETTING
+from skimlm.evaluation.benchmark.runner import OURS, TUNED
 from skimlm.plots import picture, short_number
 from skimlm.run_folder import Row
 from skimlm.terminal import table
-
-SETTING = "shape", "inputs", "documents", "level", "phase", "batch"
 
 
 def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[object, ...], list[Row]]:
@@ -63,12 +62,14 @@ def describe(rows: list[Row]) -> str:
             ]
             for r in timed
         ]
-        parts += [f"\n{_title(case[0])}", table(lines)]
-        parts += [f"{_name(row)} at {row['length']:,}: {row['failure']}" for row in case if "failure" in row]
+        parts += [f"\n{_title(case[0])}", *([table(lines)] if timed else [])]
+        for failed in grouped((row for row in case if "failure" in row), "attention", "kernel", "failure").values():
+            lengths = " and ".join(f"{row['length']:,}" for row in failed)
+            parts.append(f"{_name(failed[0])} at {lengths}: {failed[0]['failure']}")
         for series in grouped((row for row in timed if "against_dense" in row), "attention", "kernel").values():
             if series[0]["attention"] != "dense":
                 parts.append(f"{_name(series[0])} {crossover(series)}")
-        for series in grouped((row for row in timed if row.get("kernels")), "attention").values():
+        for series in grouped((row for row in timed if row.get("kernels")), "attention", "kernel").values():
             row = max(series, key=lambda row: row["length"])
             shares = [
                 [k["name"], f"{k['share']:.0%}", _number(k["ms"]), _number(k["tflops"])]
@@ -98,7 +99,9 @@ def draw(path: Path, rows: list[Row], title: str) -> bool:
                 sorted(case, key=lambda r: r["length"]), "attention", "kernel"
             ).items():
                 style = dict(
-                    color=f"C{attentions.index((attention,))}", linestyle="-" if kernel == OURS else ":", marker="."
+                    color=f"C{attentions.index((attention,))}",
+                    linestyle={OURS: "-", TUNED: "--"}.get(str(kernel), ":"),
+                    marker=".",
                 )
                 axes.loglog(
                     *zip(*((row["length"], row["ms"]) for row in series), strict=True), label=_name(series[0]), **style

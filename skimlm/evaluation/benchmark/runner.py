@@ -3,7 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from inspect import signature
 from itertools import product
 from typing import Any
@@ -16,12 +17,12 @@ from skimlm.conf import preset_shape
 from skimlm.data.puzzles import stretch
 from skimlm.data.sources import builtin_prose
 from skimlm.data.tokenizer import ByteTokenizer
-from skimlm.errors import UserError, first_line, is_out_of_memory
+from skimlm.errors import UserError, WrongResult, first_line, is_out_of_memory
 from skimlm.evaluation.benchmark import timing
-from skimlm.evaluation.benchmark.calls import Call, WrongResult, relative_error, results, tolerance
+from skimlm.evaluation.benchmark.calls import Call, Checker, exact_results, results
 from skimlm.evaluation.benchmark.config import BenchmarkConfig, Level, Phase, Sweep
 from skimlm.evaluation.benchmark.llama import llama_work
-from skimlm.evaluation.benchmark.peers import PEERS, Peer, Rival
+from skimlm.evaluation.benchmark.peers import PEERS, Peer, Refused, Rival
 from skimlm.evaluation.benchmark.workloads import Work, Workload, op_work
 from skimlm.hardware import pick_device, pick_dtype
 from skimlm.model.build import build_model
@@ -30,7 +31,8 @@ from skimlm.model.ops.backend import resolve_backend, wants_compiling
 from skimlm.run_folder import Row
 from skimlm.trained import Trained
 
-OURS = "skimlm"
+OURS, TUNED = "skimlm", "tuned tiles"
+PRESET_VOCABULARY = 49152  # the docs' sizes for every preset but the tiny one, which is meant for bytes
 DEFAULT_SHAPES = {"cuda": ["16/4/64"], "cpu": ["4/1/64"]}
 DEFAULT_LENGTHS = {"cuda": [2048, 4096, 8192, 16384, 32768, 65536], "cpu": [1024, 2048, 4096, 8192]}
 PASSES = {"forward": 1, "backward": 2.5, "train": 3.5, "decode": 1}  # of a forward's FLOPs, as FlashAttention counts
@@ -44,14 +46,21 @@ def _peer(name: str) -> Peer:
     return function
 
 
+def reason(error: Exception) -> str:
+    """Why a row has no time."""
+    if is_out_of_memory(error):
+        return "out of memory"
+    return ("WRONG: " if isinstance(error, WrongResult) else "") + first_line(error)[:240]
+
+
 class Runner:
     def __init__(self, config: BenchmarkConfig, attentions: Mapping[str, dict[str, Any]]) -> None:
         self.config, self.attentions, self.started = config, attentions, time.monotonic()
-        self.device = pick_device(config.device)
+        self.device = torch.empty(0, device=pick_device(config.device)).device  # with its index, as tiles are filed
         self.dtype = pick_dtype(config.precision, self.device)
         self.backend = resolve_backend(config.backend, self.device)
         try:
-            self.peers = [*PEERS, *map(_peer, config.peers)]
+            self.peers = [*PEERS[self.device.type], *map(_peer, config.peers)]
         except (ImportError, ValueError) as error:
             raise UserError(
                 f"peers: {first_line(error)}; name functions on PYTHONPATH, as in module.function"
@@ -99,7 +108,8 @@ class Runner:
             same = saved.attention["_target_"] == settings["_target_"]
             model = saved.build(self.backend) if same else saved.converted(saved.config, settings, self.backend)[0]
         else:
-            vocab_size = max(sweep.vocab_size, len(self.tokenizer))
+            usual = PRESET_VOCABULARY if sweep.preset not in (None, "tiny") else 0
+            vocab_size = max(sweep.vocab_size or usual, len(self.tokenizer))
             model = build_model(
                 self.model_config(sweep, shape), settings, vocab_size, backend=self.backend, trust_code=True
             )
@@ -118,70 +128,80 @@ class Runner:
         torch.manual_seed(0)
         return Workload(model.to(self.device), ids, boundaries, self.dtype, sweep.decode_batch, self.compiled, noise)
 
-    def measure(self, sweep: Sweep, shape: str, length: int, attention: str) -> Iterator[Row]:
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() - self.started > 60 * (self.config.max_minutes or float("inf"))
+
+    def default_tiles(self) -> AbstractContextManager[None]:
+        if self.backend != "fused":
+            return nullcontext()
+        from skimlm.model.ops.kernels.tiles import in_place_of_tuned
+
+        return in_place_of_tuned(self.device, {})
+
+    def measure(self, sweep: Sweep, shape: str, length: int, attention: str, kernel: str = OURS) -> Iterator[Row]:
+        """A row for each phase and level, and for each peer. Whatever goes wrong costs only its own row."""
         case = dict(shape=shape, inputs="text" if self.trained else sweep.inputs, documents=sweep.documents)
-        case |= dict(batch=sweep.batch, length=length, attention=attention)
-        out_of_time = self.config.max_minutes and time.monotonic() - self.started > 60 * self.config.max_minutes
-        workload = None if out_of_time else self.workload(sweep, shape, length, attention)
-        checked = set()
+        case |= dict(length=length, attention=attention, kernel=kernel)
+        out_of_time, with_peers = self.is_out_of_time(), sweep.with_peers and kernel == OURS
+        workload = cache(partial(self.workload, sweep, shape, length, attention))
+        recorded = cache(lambda phase: workload().calls(phase))
+        rivals = cache(lambda peer, call: list(peer(call)))
+        # Tuned tiles are held to the default ones, which have been held to the slow reference.
+        checker = Checker(self._default_results if kernel == TUNED else exact_results)
         # Inference comes last, because it casts the weights.
         for phase, level in sorted(sweep.jobs, key=lambda job: job[0] in INFERENCE):
-            row = (
-                case
-                | dict(level=level, phase=phase, kernel=OURS)
-                | ({"batch": sweep.decode_batch} if phase == "decode" else {})
-            )
-            if workload is None:
+            row = case | dict(level=level, phase=phase, batch=sweep.decode_batch if phase == "decode" else sweep.batch)
+            if out_of_time:
                 yield row | {"failure": "not run: max_minutes had passed"}
                 continue
-            if phase in INFERENCE:
-                workload.model.to(self.dtype)
             try:
-                calls = workload.calls("decode" if phase == "decode" else "train")
-                if (phase == "decode") not in checked:
-                    for call in calls:
-                        self.check(call, call)
-                    checked.add(phase == "decode")
-                yield from self._time_ours(workload, calls, level, phase, row, sweep.with_peers)
+                if phase in INFERENCE:
+                    workload().model.to(self.dtype)
+                calls = recorded("decode" if phase == "decode" else "train")
+                for call in calls:
+                    checker.check(call, call)
+                yield row | self._time_ours(workload(), calls, level, phase)
             except Exception as error:
-                if not isinstance(error, WrongResult | UserError) and not is_out_of_memory(error):
-                    raise
-                yield row | {"failure": "out of memory" if is_out_of_memory(error) else first_line(error)[:120]}
+                limit = is_out_of_memory(error) or type(error) is UserError
+                yield row | {"failure": reason(error), "our_fault": not limit}
+                continue
+            if with_peers and level == "step" and attention == "dense" and phase in ("train", "generate"):
+                yield row | self._time_peer("transformers", partial(llama_work, workload(), phase), phase)
+            if with_peers and level == "op" and len(calls) == 1:
+                yield from (row | timed for timed in self._time_rivals(rivals, calls[0], checker, phase))
 
-    def check(self, call: Call, equals: Call) -> None:
-        error = relative_error(results(call), results(equals.exact()))
-        if not error <= tolerance(call):
-            raise WrongResult(f"WRONG: its relative error is {error:.2g}")
-
-    def _time_ours(
-        self, workload: Workload, calls: list[Call], level: Level, phase: Phase, row: Row, with_peers: bool
+    def _time_rivals(
+        self, rivals: Callable[[Peer, Call], list[Rival]], call: Call, checker: Checker, phase: Phase
     ) -> Iterator[Row]:
+        def checked_work(rival: Rival) -> Work:
+            checker.check(rival.call, rival.equals)
+            return op_work([rival.call], phase)
+
+        for peer in self.peers:
+            try:
+                for rival in rivals(peer, call):
+                    yield self._time_peer(rival.name, partial(checked_work, rival), phase)
+            except Exception as error:
+                yield {"kernel": peer.__name__, "failure": reason(error), "refused": isinstance(error, Refused)}
+
+    def _default_results(self, call: Call) -> list[torch.Tensor]:
+        with self.default_tiles():
+            return results(call)
+
+    def _time_ours(self, workload: Workload, calls: list[Call], level: Level, phase: Phase) -> Row:
         if level != "op":
-            yield row | self._time(workload.layer(phase) if level == "layer" else workload.step(phase), phase)
-            if with_peers and level == "step" and row["attention"] == "dense" and phase in ("train", "generate"):
-                yield row | self._time_peer("transformers", lambda: llama_work(workload, phase), phase)
-            return
+            return self._time(workload.layer(phase) if level == "layer" else workload.step(phase), phase)
         work = op_work(calls, phase)
         flops = sum(call.forward_flops() for call in calls) * PASSES[phase]
         timed = self._time(work, phase)
-        yield (
-            row
-            | timed
-            | {"tflops": flops / timed["ms"] / 1e9, "kernels": self._profile(work, calls) if phase == "train" else []}
-        )
-        if with_peers and len(calls) == 1:
-            for rival in (rival for peer in self.peers for rival in peer(calls[0])):
-                yield row | self._time_peer(rival.name, partial(self._checked_work, rival, phase), phase)
-
-    def _checked_work(self, rival: Rival, phase: Phase) -> Work:
-        self.check(rival.call, rival.equals)
-        return op_work([rival.call], phase)
+        kernels = self._profile(work, calls) if phase == "train" else []
+        return timed | {"tflops": flops / timed["ms"] / 1e9, "kernels": kernels}
 
     def _time_peer(self, name: str, prepare: Callable[[], Work], phase: Phase) -> Row:
         try:
             return {"kernel": name} | self._time(prepare(), phase)
-        except Exception as error:  # a peer refuses a shape in whatever way it likes
-            return {"kernel": name, "failure": first_line(error)[:120]}
+        except Exception as error:  # a peer fails in whatever way it likes
+            return {"kernel": name, "failure": reason(error)}
 
     def _time(self, work: Work, phase: Phase) -> Row:
         timed: Callable[[], Any] = (

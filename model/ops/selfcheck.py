@@ -1,0 +1,52 @@
+"""The kernels must pass a trial before they are trusted. A pass is remembered on disk, and a failure is not."""
+
+import functools
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from skimlm.errors import UserError, first_line, is_out_of_memory
+from skimlm.model.ops.backend import is_interpreted
+from skimlm.model.ops.kernels import tiles
+from skimlm.model.ops.trial import Trial, Usage
+from skimlm.paths import cache_folder
+
+QUERIES = 1024  # enough for many programs to add to one address
+INTERPRETED_QUERIES = 48  # the interpreter is slow, and cannot show a race
+
+
+@functools.cache
+def failure(usage: Usage, matmul_precision: str) -> str | None:
+    """Why the kernels cannot be trusted for this usage, if they cannot. Allowing TF32 makes it another usage."""
+    record = _record_of(usage)
+    if record.exists():
+        return None
+    try:
+        mismatch = Trial.of(usage, INTERPRETED_QUERIES if is_interpreted() else QUERIES).mismatch()
+    except Exception as error:  # the compiler, the assembler and the driver each raise their own kinds
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
+        mismatch = f"they did not run ({type(error).__name__}: {first_line(error)})"
+    if mismatch:
+        return f"the Triton kernels failed their self-check for {usage}: {mismatch}"
+    with suppress(OSError):  # with a read-only cache, every process checks for itself
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.touch()
+    return None
+
+
+def _record_of(usage: Usage) -> Path:
+    like = torch.empty(0, device=usage.device, dtype=usage.dtype)
+    card = torch.cuda.get_device_properties(usage.device) if like.is_cuda else None
+    facts = (
+        card and (card.name, str(card.uuid)),
+        is_interpreted(),
+        torch.__version__,
+        tiles.toolchain(),
+        tiles.source_digest(),
+        [tiles.tile_for(kernel, usage.shape, like) for kernel in tiles.DEFAULTS],
+        (usage.dtype, usage.shape, usage.band, usage.blocks),
+    )
+    return cache_folder() / "checks" / hashlib.sha256(repr(facts).encode()).hexdigest()[:20]

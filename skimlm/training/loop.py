@@ -1,0 +1,82 @@
+"""The training loop."""
+
+import math
+import zlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from skimlm.data.batches import Batch
+from skimlm.training import saving, validation
+from skimlm.training.learner import Learner
+from skimlm.training.metrics import Metrics
+from skimlm.training.optimizer import learning_rate
+from skimlm.training.state import RunState
+from skimlm.training.stopping import StopRequest, ignore_stop_signals
+
+
+def fit(run: RunState, metrics: Metrics, stop: StopRequest) -> None:
+    config, batches = run.config, _this_ranks_batches(run)
+    while run.step < config.trainer.max_steps and not stop.exit_code:
+        loss, norm = train_step(run.learner, batches, run.step, run.learner.placement.accumulation)
+        run.step += 1
+        time_to_log = metrics.note_step(loss, norm)
+
+        last = run.step == config.trainer.max_steps
+        stopping = not last and stop.agree()
+        # A validation that is due still runs, or the log would differ from an unbroken run's.
+        validating = last or run.step % config.trainer.validate_every_n_steps == 0
+        searching = config.needle.every_n_steps and (last or run.step % config.needle.every_n_steps == 0)
+        time_to_save = run.step % config.checkpoint.every_n_steps == 0
+        if not (time_to_log or validating or searching or time_to_save or stopping):
+            continue
+
+        rows = metrics.collect()
+        if validating:
+            rows[-1] |= validation.validate(run)
+        if searching:
+            rows[-1] |= validation.find_needles(run, metrics.tracker)
+        metrics.write(rows)
+
+        validates_finite = math.isfinite(rows[-1].get("val/loss", 0))
+        if last and not validates_finite:
+            raise metrics.diverged()
+        if last or stopping or (time_to_save and validates_finite and not metrics.nonfinite_steps):
+            saving.save(run, metrics)
+        metrics.restart_clock()
+
+
+def train_step(learner: Learner, batches: Iterator[Batch], step: int, passes: int) -> tuple[Tensor, Tensor]:
+    """One update from the next `passes` micro-batches. Returns the loss, and the gradients' norm before clipping."""
+    fabric, config, losses = learner.fabric, learner.config, []
+    for index in range(passes):
+        batch = next(batches).to(fabric.device)
+        # Dropout then repeats after a resume, with no generator state to save.
+        torch.manual_seed(zlib.crc32(str((config.seed, step, index, fabric.global_rank)).encode()))
+        # Sharded gradients are reduced in every pass, or each device would hold them whole.
+        with fabric.no_backward_sync(learner.loss, enabled=index + 1 < passes and not learner.placement.sharded):
+            loss = learner.loss(batch)
+            fabric.backward(loss * fabric.world_size)  # a step's weights sum to 1, and the ranks take a mean
+        losses.append(loss.detach())
+    loss = fabric.strategy.all_reduce(torch.stack(losses).sum(), reduce_op="sum")
+    norm = learner.optimizer.clip()
+    lr = learning_rate(config.optimizer, step + 1, config.trainer.max_steps)
+    learner.optimizer.update(lr, skip=~(loss + norm).isfinite())
+    return loss, norm
+
+
+def _this_ranks_batches(run: RunState) -> Iterator[Batch]:
+    fabric = run.learner.fabric
+    each_step = fabric.world_size * run.learner.placement.accumulation
+    mine = range(run.step * each_step + fabric.global_rank, run.config.trainer.max_steps * each_step, fabric.world_size)
+    loader = DataLoader(
+        run.batches,
+        batch_size=None,
+        sampler=mine,
+        num_workers=run.config.data.workers,
+        worker_init_fn=ignore_stop_signals,
+        pin_memory=fabric.device.type == "cuda",
+    )
+    return iter(loader)

@@ -1,0 +1,67 @@
+"""The evaluations that run during training. Each returns metrics for the current step's row."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from statistics import fmean
+
+import torch
+
+from skimlm.data.batches import Batch, validation_batches
+from skimlm.evaluation.loss import mean_gates, validation_metrics, validation_sums
+from skimlm.evaluation.needle import Search
+from skimlm.evaluation.needle_report import publish
+from skimlm.evaluation.subject import Subject
+from skimlm.paths import write_text
+from skimlm.run_folder import Row
+from skimlm.tracking import Tracker
+from skimlm.training.state import RunState
+
+
+def validate(run: RunState) -> Row:
+    """The ranks share the batches, so all of them must call this."""
+    data, learner = run.config.data, run.learner
+    separator = run.tokenizer.separator_id
+
+    def batches() -> Iterator[Batch]:
+        ends = separator if data.mask_documents else None
+        return validation_batches(run.mixture.validation, data.seq_len, learner.placement.micro_batch, ends)
+
+    with learner.evaluating():
+        mine = _share(batches(), learner.fabric.global_rank, learner.fabric.world_size)
+        sums = validation_sums(learner.model, mine, data.seq_len, separator)
+        gates = mean_gates(learner.model, next(batches()))
+    sums = learner.fabric.strategy.all_reduce(sums, reduce_op="sum")
+    if run.is_first_rank:
+        by_position = {"step": run.step, "targets": sums[0].tolist(), "nats": sums[1].tolist()}
+        write_text(run.folder.positions_file, json.dumps(by_position))
+    return validation_metrics(sums, run.mixture.validation_texts) | gates
+
+
+def _share(batches: Iterator[Batch], rank: int, ranks: int) -> Iterator[Batch]:
+    """Sharded weights need every rank in every pass, so one that has no batch left repeats one with no weight."""
+    while turn := list(islice(batches, ranks)):
+        yield turn[rank] if rank < len(turn) else turn[0]._replace(weights=torch.zeros_like(turn[0].weights))
+
+
+def needle_search(run: RunState) -> Search:
+    """Raises if the run's grid cannot be evaluated."""
+    config = run.config
+    subject = Subject(
+        run.learner.model, run.tokenizer, config.attention, config.data.seq_len, config.plain(), run.step, run.folder
+    )
+    return Search(subject, config.needle, run.mixture.validation_excerpt)
+
+
+def find_needles(run: RunState, tracker: Tracker) -> Row:
+    search = needle_search(run)
+    with run.learner.evaluating():
+        cells = [search.score(*place) for place in search.places()]
+        if run.is_first_rank:
+            out = run.folder.path / "needle" / f"step_{run.step:06d}"
+            publish(search, cells, out, tracker, look_inside=not run.learner.placement.sharded)
+    return {
+        f"needle/{task}/{measure}": fmean(cell[measure] for cell in cells if cell["task"] == task)
+        for task in search.grid.tasks
+        for measure in ("accuracy", "log_probability")
+    }
