@@ -19,11 +19,12 @@ def render(machine, stages, out):
     for stage in stages:
         counts = Counter(test["outcome"] for test in found[stage.name])
         tests = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-        rows.append(f"| {stage.name} | {stage.outcome} | {stage.seconds:.0f} | {tests} |")
+        outcome = "skipped" if stage.outcome == "passed" and set(counts) == {"skipped"} else stage.outcome
+        rows.append(f"| {stage.name} | {outcome} | {stage.seconds:.0f} | {tests} |")
     lines.append("\n".join(rows))
     for stage in stages:
         if trouble := troubles(stage, found[stage.name], out / f"{stage.name}.log"):
-            lines += [f"## {stage.name}: {stage.outcome}", block("\n".join(trouble))]
+            lines += [f"## {stage.name}", block("\n".join(trouble))]
     if (out / "results.json").exists():
         results = json.loads((out / "results.json").read_text())
         config, rows = BenchmarkConfig(**results["settings"]), results["rows"]

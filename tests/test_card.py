@@ -45,7 +45,8 @@ def test_a_machine_that_refuses_the_sanitizer_is_told_from_a_fault(tmp_path, mon
     (tmp_path / "compute-sanitizer").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     card.run_together([stage := card.sanitizer_stage()], 60, tmp_path)
-    assert f"## sanitizer: {outcome}\n\n```\n========= " in card_page.render(MACHINE, [stage], tmp_path)
+    page = card_page.render(MACHINE, [stage], tmp_path)
+    assert f"| sanitizer | {outcome} |" in page and "## sanitizer\n\n```\n========= " in page
 
 
 def test_the_page_holds_the_goals_and_times_of_a_benchmark_that_ran_out_of_time(tmp_path):

@@ -333,7 +333,7 @@ def test_a_killed_run_keeps_its_wandb_id(tmp_path, saved):
     os.killpg(process.pid, signal.SIGKILL), process.communicate()
     assert bool(saved_steps(tmp_path)) == saved
     succeeds("train", *settings, "attention=window", f"run_dir={tmp_path}")
-    ids = [folder.name.rpartition("-")[2] for folder in tmp_path.glob("wandb/offline-run-*")]
+    ids = [folder.name.split("-")[3] for folder in tmp_path.glob("wandb/offline-run-*")]
     assert ids == [find_checkpoint(tmp_path).wandb_run_id] * 2
 
 

@@ -93,7 +93,8 @@ class SBLA(Attention):
         )
 
     def idle_parameters(self, length: int) -> int:
-        return self.block_position[length // self.far.block :].numel()
+        rows, width = self.block_position.shape
+        return max(rows - length // self.far.block, 0) * width
 
     def check_length(self, length: int) -> None:
         if length > len(self.block_position) * self.far.block:

@@ -14,7 +14,7 @@ from skimlm.model.ops.trial import Trial, Usage
 from skimlm.paths import cache_folder
 
 QUERIES = 1024  # enough for many programs to add to one address
-INTERPRETED_QUERIES = 48  # the interpreter is slow, and cannot show a race
+EMULATED_QUERIES = 48  # without a card the kernels are slow, and programs never run at once
 
 
 @functools.cache
@@ -23,8 +23,9 @@ def failure(usage: Usage, matmul_precision: str) -> str | None:
     record = _record_of(usage)
     if record.exists():
         return None
+    on_a_card = usage.device.type == "cuda" and not is_interpreted()
     try:
-        mismatch = Trial.of(usage, INTERPRETED_QUERIES if is_interpreted() else QUERIES).mismatch()
+        mismatch = Trial.of(usage, QUERIES if on_a_card else EMULATED_QUERIES).mismatch()
     except Exception as error:  # the compiler, the assembler and the driver each raise their own kinds
         if isinstance(error, UserError) or is_out_of_memory(error):
             raise
