@@ -1,6 +1,7 @@
 """The `data` settings. `conf/train.yaml` explains each."""
 
 import codecs
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
@@ -8,6 +9,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, Validati
 from skimlm.errors import UserError
 from skimlm.paths import user_path
 from skimlm.settings import Fraction, Settings, explaining_settings
+
+PERIOD = 4096  # samples after which the pattern of a mix's sources repeats
+LEAST_VALIDATION_CHARS = 500  # of a source with very little weight
 
 Format = Literal["text", "json", "jsonl", "csv", "parquet", "arrow"]
 Task = Literal["single", "multi_key", "multi_value", "multi_query", "passkey"]
@@ -34,7 +38,8 @@ class Source(Settings):
     @classmethod
     def _absolute(cls, path: Any, info: ValidationInfo) -> Any:
         """So that a run resumes from any working folder."""
-        if info.data.get("source") != "files" or not path:
+        is_local_data_set = info.field_name == "path" and isinstance(path, str) and user_path(path).exists()
+        if not path or not (info.data.get("source") == "files" or is_local_data_set):
             return path
         if not isinstance(path, str) and "" in path:
             raise UserError("data.path has an empty entry: remove it")
@@ -51,6 +56,14 @@ class Source(Settings):
             raise UserError(
                 f"data.encoding={encoding} is unknown: use a name such as utf-8, utf-16 or cp1252"
             ) from None
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path or []
+
+    @property
+    def title(self) -> str:
+        return str(self.path or "Python's standard library")
 
     def check_path(self) -> None:
         if self.source == "stdlib" and (self.path or self.validation):
@@ -95,11 +108,29 @@ class DataConfig(Source):
             entry.update({key: getattr(source, key) for key in entry})
         return self
 
-    def sources(self) -> list[WeightedSource]:
-        """An entry of the mix takes whatever it does not set from the top level."""
-        shared = self.model_dump(include=set(Source.model_fields))
+    def sources(self, validation_by_weight: bool = True) -> list[WeightedSource]:
+        """An entry of the mix takes whatever it does not set from the top level, and its share of the validation."""
+        shared, entries = self.model_dump(include=set(Source.model_fields)), self.mix or [{}]
         with explaining_settings("data.mix"):
-            return [WeightedSource(**shared | entry) for entry in self.mix or [{}]]
+            sources = [WeightedSource(**shared | entry) for entry in entries]
+        total, least = sum(source.weight for source in sources), min(LEAST_VALIDATION_CHARS, self.validation_chars)
+        for index, (source, entry) in enumerate(zip(sources, entries, strict=True)):
+            if validation_by_weight and "validation_chars" not in entry:
+                chars = max(round(self.validation_chars * source.weight / total), least)
+                sources[index] = source.model_copy(update={"validation_chars": chars})
+        return sources
+
+    def turns(self) -> list[int]:
+        """How many samples of a period each source gives."""
+        weights = [source.weight for source in self.sources()]
+        return [max(round(PERIOD * weight / sum(weights)), 1) for weight in weights]
+
+    def shares(self) -> list[float]:
+        turns = self.turns()
+        return [count / sum(turns) for count in turns]
+
+    def token_budgets(self, max_tokens: int | None) -> list[int | None]:
+        return [max_tokens and math.ceil(max_tokens * share) for share in self.shares()]
 
     @property
     def batch_size(self) -> int:

@@ -4,15 +4,22 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 from skimlm.data.formats import Text
 
 PIECE_CHARS = 1 << 16
+BATCH_CHARS = 1 << 20
 
 Document = tuple[str, Iterator[str]]  # its first piece, and the rest
 
 # Tokenizers split between two words anyway, so a cut there changes no token. A line's end is the next best.
 _LAST_CUTS = re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL)
+
+
+class Piece(NamedTuple):
+    text: str
+    starts_document: bool
 
 
 @dataclass
@@ -21,6 +28,28 @@ class Counts:
     empty: int = 0
     short: int = 0
     held_out: int = 0  # whole or in part, copies included
+    removed_chars: int = 0  # of those
+
+
+def pieces_of(texts: Iterable[Text], min_chars: int, counts: Counts) -> Iterator[Piece]:
+    for first, rest in documents(texts, min_chars, counts):
+        yield Piece(first, True)
+        for text in rest:
+            yield Piece(text, False)
+
+
+def first_pieces(pieces: Iterable[Piece], chars: float) -> Iterator[Piece]:
+    """Until they reach this many characters."""
+    for piece in pieces:
+        yield piece
+        if (chars := chars - len(piece.text)) <= 0:
+            return
+
+
+def batched(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    pieces = iter(pieces)
+    while batch := list(first_pieces(pieces, BATCH_CHARS)):
+        yield batch
 
 
 def documents(texts: Iterable[Text], min_chars: int, counts: Counts) -> Iterator[Document]:

@@ -1,11 +1,11 @@
 """How large a run's token stores will be, judged without reading their text."""
 
 import math
+from collections.abc import Callable
 
-from skimlm.data.config import DataConfig, Source
-from skimlm.data.mixture import token_budgets
+from skimlm.data.config import DataConfig
 from skimlm.data.sources import builtin_prose
-from skimlm.data.store import Location
+from skimlm.data.store import StorePlan
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
 from skimlm.terminal import size
@@ -17,33 +17,32 @@ def tokens_per_char(tokenizer: Tokenizer) -> float:
     return len(tokenizer.encode(sample)) / len(sample)
 
 
-def _stored_and_missing(source: Source, tokenizer: Tokenizer, budget: int | None) -> tuple[Location, int, int]:
-    location = Location.of(source, tokenizer)
-    progress = location.progress()
+def _stored_and_missing(plan: StorePlan, budget: int | None) -> tuple[int, int]:
+    progress = plan.progress()
     if progress.covers(budget):
-        return location, progress.tokens, 0
-    expected = min(location.corpus.size * tokens_per_char(tokenizer), budget or math.inf)
-    return location, progress.tokens, max(int(expected) - progress.tokens, 1)
+        return progress.tokens, 0
+    expected = min(plan.corpus.size * tokens_per_char(plan.tokenizer), budget or math.inf)
+    return progress.tokens, max(int(expected) - progress.tokens, 1)
 
 
-def tokens_to_store(config: DataConfig, tokenizer: Tokenizer) -> int:
-    return sum(_stored_and_missing(source, tokenizer, budget)[2] for source, budget in token_budgets(config))
+def tokens_to_store(config: DataConfig, plans: list[StorePlan]) -> int:
+    return sum(missing for _, missing in map(_stored_and_missing, plans, config.token_budgets(config.max_tokens)))
 
 
-def forecast_stores(config: DataConfig, tokenizer: Tokenizer) -> list[str]:
+def forecast_stores(config: DataConfig, plan_stores: Callable[[], list[StorePlan]]) -> list[str]:
     """A line for each source."""
+    try:
+        plans = plan_stores()
+    except UserError as error:  # a run may be planned before its files are there
+        return [f"unknown, because {error}"]
     lines = []
-    for source, budget in token_budgets(config):
-        try:
-            location, stored, missing = _stored_and_missing(source, tokenizer, budget)
-        except UserError as error:  # a run may be planned before its files are there
-            lines.append(f"unknown, because {error}")
-            continue
-        total = f"{size((stored + missing) * location.dtype.itemsize)} for {stored + missing:,} tokens"
+    for plan, budget in zip(plans, config.token_budgets(config.max_tokens), strict=True):
+        stored, missing = _stored_and_missing(plan, budget)
+        total = f"{size((stored + missing) * plan.dtype.itemsize)} for {stored + missing:,} tokens"
         if not missing:
-            lines.append(f"{total}, already in {location.folder}")
+            lines.append(f"{total}, already in {plan.folder}")
         elif stored + missing == budget:
-            lines.append(f"up to {total}, in {location.folder.parent}")
+            lines.append(f"up to {total}, in {plan.folder.parent}")
         else:
-            lines.append(f"about {total}, in {location.folder.parent}; more if the files are compressed")
+            lines.append(f"about {total}, in {plan.folder.parent}; more if the files are compressed")
     return lines

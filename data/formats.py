@@ -4,9 +4,12 @@
 its own folders go through it.
 """
 
+import codecs
 import csv
 import io
 import json
+import lzma
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -17,10 +20,17 @@ import pyarrow as pa
 
 from skimlm.data.config import Format, Source
 from skimlm.errors import UserError, first_line
+from skimlm.settings import flatten
 
 Text = str | Iterator[str] | None
 
-COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
+# JSON that configures a source tree, and holds no records.
+PROJECT_FILES = re.compile(
+    r"(package(-lock)?|[tj]sconfig(\..+)?|composer|deno|bower|renovate|vcpkg|CMakePresets)\.json"
+)
+UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 TEXT_SUFFIXES = """
     txt text md markdown mdx rst tex bib org adoc log srt html htm xml css scss py pyi pyx c h cc cpp cxx hpp cu cuh cs
     java kt scala go rs js jsx mjs ts tsx vue rb php pl lua r jl m swift dart zig hs ml ex exs erl clj lisp el f90 v sv
@@ -39,22 +49,70 @@ RECORDS_BEFORE_GIVING_UP = 10_000  # on finding the text column
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 
-def format_of(path: Path) -> Format | None:
-    inner = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
-    return FORMATS.get(inner.suffix.lower())
+def _inner_suffix(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def read_file(path: Path, raw: pa.NativeFile, source: Source) -> Iterator[Text]:
+def format_of(path: Path, project_files_as_text: bool = True) -> Format | None:
+    return "text" if project_files_as_text and PROJECT_FILES.fullmatch(path.name) else FORMATS.get(_inner_suffix(path))
+
+
+def is_archive(path: Path) -> bool:
+    return _inner_suffix(path) in ARCHIVES
+
+
+def is_binary(path: Path, source: Source) -> bool:
+    """As git tells: by a NUL near its start. A `.txt` or a table with one is damaged instead, and must be refused."""
+    as_text = (source.format or format_of(path) or "text") == "text" and not source.encoding.startswith(
+        ("utf-16", "utf-32")
+    )
+    if not as_text or path.suffix.lower() in (".txt", ".md", *COMPRESSIONS):
+        return is_archive(path)
+    with path.open("rb") as file:
+        start = file.read(8000)
+    return b"\0" in start and not start.startswith(UTF16_MARKS)
+
+
+def read_file(path: Path, raw: pa.NativeFile, source: Source, refuse_titled_records: bool = True) -> Iterator[Text]:
+    if is_archive(path):
+        raise UserError(f"{path} is an archive: unpack it, and name the folder")
     compression = COMPRESSIONS.get(path.suffix.lower())
     kind = source.format or format_of(path) or "text"
-    stream = pa.input_stream(raw, compression=compression)
-    if kind in ("parquet", "arrow"):
-        return _explained(path, source, _read_arrow(path, stream, kind, source.column))
-    file = io.TextIOWrapper(stream, "utf-8-sig" if source.encoding == "utf-8" else source.encoding)
-    if kind == "text":
-        return iter([_explained(path, source, _without_nuls(path, iter(lambda: file.read(1 << 20), "")))])
-    readers = {"json": _read_json, "jsonl": _read_json_lines, "csv": _read_csv}
-    return _explained(path, source, readers[kind](path, _without_nuls(path, file), source))
+    stream = lzma.open(raw) if compression == "xz" else pa.input_stream(raw, compression=compression)  # noqa: SIM115
+    match kind:
+        case "text":
+            return iter([_explained(path, source, _read_prose(path, stream, source))])
+        case "json":
+            texts = _read_json(path, _lines(path, stream, source), source.column, refuse_titled_records)
+        case "jsonl":
+            texts = _read_json_lines(path, _lines(path, stream, source), source.column)
+        case "csv":
+            texts = _read_csv(path, _lines(path, stream, source), source)
+        case "parquet" | "arrow":
+            texts = _read_arrow(path, stream, kind, source.column)
+    return _explained(path, source, texts)
+
+
+def _decoded(stream: Any, encoding: str) -> TextIO:
+    buffered = io.BufferedReader(stream)
+    if encoding == "utf-8":  # the default, which a byte order mark overrules
+        encoding = "utf-16" if buffered.peek(2).startswith(UTF16_MARKS) else "utf-8-sig"
+    return io.TextIOWrapper(buffered, encoding)
+
+
+def _lines(path: Path, stream: Any, source: Source) -> Iterator[str]:
+    yield from _without_nuls(path, _decoded(stream, source.encoding))
+
+
+def _read_prose(path: Path, stream: Any, source: Source) -> Iterator[str]:
+    file = _decoded(stream, source.encoding)
+    start = file.read(1 << 20)
+    says_its_format = source.format or (_inner_suffix(path) and format_of(path))
+    if not says_its_format and re.match(r'\s*\{ *"[^"\n]*" *:', start):
+        raise UserError(
+            f"{path} starts like JSON Lines, but its name does not say so: set data.format to jsonl or text"
+        )
+    yield from _without_nuls(path, chain([start], iter(lambda: file.read(1 << 20), "")))
 
 
 def _explained(path: Path, source: Source, items: Iterator[Any]) -> Iterator[Any]:
@@ -62,10 +120,10 @@ def _explained(path: Path, source: Source, items: Iterator[Any]) -> Iterator[Any
         yield from items
     except UnicodeError as error:
         raise UserError(
-            f"{path} is not {source.encoding} text ({getattr(error, 'reason', error)}): "
-            "set data.encoding to its encoding, such as cp1252 or utf-16"
+            f"{path} is not {source.encoding} text ({getattr(error, 'reason', error)}): save it as {source.encoding}, "
+            "or leave it out. Only if every file has another encoding, set data.encoding to that, such as cp1252"
         ) from error
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
         raise UserError(
             f"{path} is damaged, cut short or misnamed ({first_line(error)}): copy it again, or set data.format"
         ) from error
@@ -88,23 +146,30 @@ def find_column(names: Iterable[str], column: str, where: object) -> str | None:
 
 
 def require_column(names: list[str], column: str, where: object) -> str:
-    if (found := find_column(names, column, where)) is None:
-        raise UserError(f"{where} has no column {column!r}, only {str(names)[:200]}: name its text with data.column")
+    """The name that is `column`, or that holds it as `doc` holds `doc.text`."""
+    if (found := find_column(names, column, where) or find_column(names, column.partition(".")[0], where)) is None:
+        raise _no_column(names, column, where)
     return found
 
 
-def checked_text(value: Any, where: object, place: str) -> str | None:
-    if value is not None and not isinstance(value, str):
-        raise UserError(f"{where}, {place}, holds a {type(value).__name__} instead of text: set data.column")
-    return value
+def _no_column(names: list[str], column: str, where: object) -> UserError:
+    return UserError(
+        f"{where} has no column {column!r}, only {str(names)[:200]}: "
+        "name its text with data.column, or read whole files with data.format=text"
+    )
 
 
-def _read_json_lines(path: Path, lines: Iterator[str], source: Source) -> Iterator[Text]:
+def column_texts(where: object, name: str, values: Iterable[Any], column: str) -> Iterator[Text]:
+    """The texts in the values of a table's column, which `require_column` has named."""
+    return _read_records(where, ((f"row {n}", {name: value}) for n, value in enumerate(values, 1)), column)
+
+
+def _read_json_lines(path: Path, lines: Iterator[str], column: str) -> Iterator[Text]:
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    return _read_records(path, ((f"line {n}", _parse(path, line.rstrip(), n)) for n, line in numbered), source.column)
+    return _read_records(path, ((f"line {n}", _parse(path, line.rstrip(), n)) for n, line in numbered), column)
 
 
-def _read_json(path: Path, lines: Iterator[str], source: Source) -> Iterator[Text]:
+def _read_json(path: Path, lines: Iterator[str], column: str, refuse_titled_records: bool) -> Iterator[Text]:
     head = []
     for line in lines:
         head.append(line)
@@ -114,11 +179,31 @@ def _read_json(path: Path, lines: Iterator[str], source: Source) -> Iterator[Tex
             except ValueError:
                 break
             # More after a whole value: JSON Lines, as `datasets` and pandas write under this suffix.
-            yield from _read_json_lines(path, chain(head, lines), source)
+            yield from _read_json_lines(path, chain(head, lines), column)
             return
     if text := "".join(chain(head, lines)).rstrip():
-        records = _json_records(path, _parse(path, text, 1), source.column)
-        yield from _read_records(path, ((f"record {n}", x) for n, x in enumerate(records, 1)), source.column)
+        value, (outer, _, inner) = _parse(path, text, 1), column.partition(".")
+        if inner and outer in _record_lists(value):
+            value, column = value[outer], inner
+        elif refuse_titled_records:
+            _refuse_titled_records(path, value, column)
+        records = _json_records(path, value, column)
+        yield from _read_records(path, ((f"record {n}", x) for n, x in enumerate(records, 1)), column)
+
+
+def _record_lists(value: Any) -> dict[str, list[Any]]:
+    items = value.items() if isinstance(value, dict) else ()
+    return {key: item for key, item in items if isinstance(item, list) and item and isinstance(item[0], dict)}
+
+
+def _refuse_titled_records(path: Path, value: Any, column: str) -> None:
+    """Its own text may be a title, or a document that has comments."""
+    for key, records in _record_lists(value).items():
+        if (own := find_column(value, column, path)) not in (None, key) and find_column(records[0], column, path):
+            raise UserError(
+                f"{path} has a {own!r} of its own, and one in each record of {key!r}: "
+                f"set data.column={key}.{column} for the records, or save the text that you mean as JSON Lines"
+            )
 
 
 def _json_records(path: Path, value: Any, column: str) -> list[Any]:
@@ -130,9 +215,11 @@ def _json_records(path: Path, value: Any, column: str) -> list[Any]:
         return list(cells.values()) if isinstance(cells, dict) else cells if isinstance(cells, list) else [cells]
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return [dict(zip(value["columns"], row, strict=False)) for row in value["data"]]
+    if column in flatten(value):
+        return [value]
     if value and all(isinstance(item, dict) for item in value.values()):
         return list(value.values())
-    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    lists = list(_record_lists(value).values())
     return lists[0] if len(lists) == 1 else [value]
 
 
@@ -145,25 +232,30 @@ def _parse(path: Path, text: str, line: int) -> Any:
         ) from None
 
 
-def _read_records(path: Path, records: Iterator[tuple[str, Any]], column: str) -> Iterator[Text]:
+def _read_records(path: object, records: Iterator[tuple[str, Any]], column: str) -> Iterator[Text]:
     """A record that lacks the column is empty, as long as some record has it."""
     names: dict[str, None] = {}
     for count, (place, value) in enumerate(records, 1):
         if isinstance(value, dict):
+            if column not in value:
+                value = flatten(value)
             key = column if column in value else find_column(value, column, path)
             if column not in names:
                 names.update(dict.fromkeys(value if key is None else [column]))
             value = None if key is None else value[key]
-        if count == RECORDS_BEFORE_GIVING_UP and names:
-            require_column(list(names), column, path)
-        if (text := checked_text(value, path, place)) and not text.isascii():
+        if count == RECORDS_BEFORE_GIVING_UP and names and column not in names:
+            raise _no_column(list(names), column, path)
+        if value is not None and not isinstance(value, str):
+            inside = f", as in data.column={column}.{next(iter(value), 'text')}" if isinstance(value, dict) else ""
+            raise UserError(f"{path}, {place}, holds a {type(value).__name__} instead of text: set data.column{inside}")
+        if value and not value.isascii():
             try:
-                text.encode()
+                value.encode()
             except UnicodeEncodeError:
                 raise UserError(f"{path}, {place}, escapes half of a character: mend or remove it") from None
-        yield text
-    if names:
-        require_column(list(names), column, path)
+        yield value
+    if names and column not in names:
+        raise _no_column(list(names), column, path)
 
 
 def _find_header(path: Path, lines: Iterator[str], column: str) -> tuple[int, str, list[str]] | None:
@@ -192,7 +284,9 @@ def _read_csv(path: Path, lines: Iterator[str], source: Source) -> Iterator[Text
     if (found := _find_header(path, lines, source.column)) is None:
         return
     skipped, delimiter, header = found
-    index = header.index(require_column(header, source.column, path))
+    if (name := find_column(header, source.column, path)) is None:
+        raise _no_column(header, source.column, path)
+    index = header.index(name)
     rows = csv.reader(
         lines,
         delimiter=delimiter if len(header) > 1 else "\0",  # a lone column does not show what its writer would quote
@@ -212,10 +306,10 @@ def _read_csv(path: Path, lines: Iterator[str], source: Source) -> Iterator[Text
         ) from None
 
 
-def _read_arrow(path: Path, stream: pa.NativeFile, kind: Format, column: str) -> Iterator[Text]:
+def _read_arrow(path: Path, stream: Any, kind: Format, column: str) -> Iterator[Text]:
     import pyarrow.parquet
 
-    file = stream if stream.seekable() else pa.BufferReader(stream.read())
+    file = stream if isinstance(stream, pa.NativeFile) and stream.seekable() else pa.BufferReader(stream.read())
     magic = file.read(6)
     file.seek(0)
     if kind == "parquet":
@@ -229,5 +323,4 @@ def _read_arrow(path: Path, stream: pa.NativeFile, kind: Format, column: str) ->
     else:
         batches = pa.ipc.open_stream(file)
         name = require_column(batches.schema.names, column, path)
-    for row, value in enumerate(chain.from_iterable(batch[name].to_pylist() for batch in batches), 1):
-        yield checked_text(value, path, f"row {row}")
+    yield from column_texts(path, name, chain.from_iterable(batch[name].to_pylist() for batch in batches), column)

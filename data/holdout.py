@@ -1,98 +1,88 @@
 """Choosing the validation text. It depends on the corpus alone: not on a token budget, a tokenizer or a seed."""
 
-import hashlib
-from collections import deque
+import heapq
+import math
+import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain
+from typing import NamedTuple
 
-from skimlm.data.documents import Counts, Document
+from skimlm.data.documents import Piece
+from skimlm.data.leaks import PASSAGE, squeezed
 
-SHARE = 20  # one part in this many is held out, and the choice is made among this many times the wanted size
-STRETCH = 4  # a whole document may be this many times the wanted size, if there are no smaller ones
-POOL_LIMIT = 1 << 28  # characters read in search of enough documents to choose from
-
-
-@dataclass
-class Holdout:
-    texts: list[str]
-    kept_chars: dict[bytes, int]  # by key: how much of a held-out document, or of a copy, is left for training
-
-    def training_pieces(self, documents: Iterable[Document], counts: Counts) -> Iterator[tuple[str, bool]]:
-        """Each piece, and whether it starts a document."""
-        for first, rest in documents:
-            left = self.kept_chars.get(_key(first))
-            counts.held_out += left is not None
-            for index, piece in enumerate(chain([first], rest)):
-                if left is not None:
-                    piece, left = piece[:left], max(left - len(piece), 0)
-                    if not piece:
-                        break
-                yield piece, index == 0
+SHARE = 20  # at most one part in this many is held out, and this many times the wanted size is kept to choose from
+EXCERPTS = 25  # long documents are cut so that at least about this many excerpts are drawn
+LEAST_EXCERPT_CHARS = 4096
+GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
-@dataclass
-class _Candidate:
-    size: int
-    end: str
-    copies: int = 1
+class Excerpt(NamedTuple):
+    luck: int  # a hash of its text. The luckiest stay in the pool
+    start: int  # characters before it in the corpus
+    text: str
+    starts_document: bool
 
 
-def _key(first_piece: str) -> bytes:
-    return hashlib.blake2b(first_piece.encode(), digest_size=8).digest()
-
-
-def hold_out(documents: Iterable[Document], wanted_chars: int) -> Holdout:
-    """Whole documents, in the order of their hashes. If there are only a few large ones, the end of the largest."""
-    pool = _first_documents(documents, wanted_chars)
-    total = sum(candidate.size * candidate.copies for candidate in pool.values())
-    target, holdout, taken = min(wanted_chars, total // SHARE), Holdout([], {}), 0
-    for limit in (target, min(STRETCH * wanted_chars, total // 5)):
-        for key, candidate in sorted(pool.items()):
-            cost = candidate.size * candidate.copies
-            if key not in holdout.kept_chars and taken + cost <= limit and taken < target:
-                holdout.texts.append(candidate.end)
-                holdout.kept_chars[key], taken = 0, taken + cost
-        if 2 * taken >= target:
-            return holdout
-    key, largest = max(
-        (item for item in pool.items() if item[0] not in holdout.kept_chars), key=lambda item: item[1].size
-    )
-    if size := min(target - taken, largest.size // 5):
-        holdout.texts.append(largest.end[-size:])
-        holdout.kept_chars[key] = largest.size - size
-    return holdout
-
-
-def _first_documents(documents: Iterable[Document], wanted_chars: int) -> dict[bytes, _Candidate]:
-    pool: dict[bytes, _Candidate] = {}
-    total = 0
-    for count, (first, rest) in enumerate(documents, 1):
-        end, end_size, size = deque([first]), len(first), len(first)
-        for piece in rest:
-            end.append(piece)
-            end_size, size = end_size + len(piece), size + len(piece)
-            while end_size - len(end[0]) >= STRETCH * wanted_chars:
-                end_size -= len(end.popleft())
-        pool.setdefault(_key(first), _Candidate(size, "".join(end), 0)).copies += 1
-        total += size
-        if total >= SHARE * wanted_chars and (count >= SHARE or total >= POOL_LIMIT):
+def draw(pieces: Iterable[Piece], wanted_chars: int, share: int = SHARE) -> list[str]:
+    """Short documents and excerpts of long ones, spread over all the pieces. Memory does not grow with them."""
+    pool = _pool(pieces, wanted_chars)
+    room = min(wanted_chars, sum(len(excerpt.text) for excerpt in pool) // share)
+    # However many are taken in this order, they lie evenly over the corpus.
+    order = sorted(range(len(pool)), key=lambda index: (index + 0.5) * GOLDEN_RATIO % 1)
+    chosen, left = [], room
+    for excerpt in (pool[index] for index in order):
+        if len(excerpt.text) > left:
+            if left > room // 4:  # otherwise a little less text is better than a document cut short
+                chosen.append(excerpt._replace(text=_start_of(excerpt.text, left)))
             break
-    return pool
+        chosen.append(excerpt)
+        left -= len(excerpt.text)
+
+    texts, end = list[str](), None
+    for excerpt in sorted(chosen, key=lambda excerpt: excerpt.start):
+        continues = excerpt.start == end and not excerpt.starts_document
+        texts.append((texts.pop() if continues else "") + excerpt.text)
+        end = excerpt.start + len(excerpt.text)
+    return texts
 
 
-def take_first(documents: Iterable[Document], wanted_chars: int) -> Holdout:
-    """The start of a source that is meant for validation. Copies of its documents leave the training text."""
-    holdout = Holdout([], {})
-    for first, rest in documents:
-        pieces = []
-        for piece in chain([first], rest):
-            pieces.append(piece[:wanted_chars])
-            wanted_chars -= len(pieces[-1])
-            if not wanted_chars:
-                break
-        holdout.texts.append("".join(pieces))
-        holdout.kept_chars[_key(first)] = 0
-        if not wanted_chars:
-            break
-    return holdout
+def _pool(pieces: Iterable[Piece], wanted_chars: int) -> list[Excerpt]:
+    """A random sample in the corpus's order, without copies. It is all of a small corpus."""
+    size = max(wanted_chars // EXCERPTS, LEAST_EXCERPT_CHARS)
+    capacity = SHARE * max(wanted_chars, size)
+    pool: list[Excerpt] = []
+    members: set[int] = set()
+    held = total = cutoff = 0
+    for piece, starts_document in pieces:
+        for text in _cut(piece, size):
+            luck = zlib.crc32(text.encode()) * 0x9E3779B1 % 2**32  # a CRC alone is linear in the text
+            # A copy of a short document can be found, but not one of a few words out of a long document.
+            if luck >= cutoff and luck not in members and (starts_document or len(squeezed(text)) >= PASSAGE):
+                heapq.heappush(pool, Excerpt(luck, total, text, starts_document))
+                members.add(luck)
+                held += len(text)
+                while held - len(pool[0].text) >= capacity:
+                    unlucky = heapq.heappop(pool)
+                    members.remove(unlucky.luck)
+                    held -= len(unlucky.text)
+                    cutoff = unlucky.luck + 1
+            total += len(text)
+            starts_document = False
+    return sorted(pool, key=lambda excerpt: excerpt.start)
+
+
+def _cut(piece: str, size: int) -> Iterator[str]:
+    """Into parts of about `size` characters, at the end of a line or a word. Up to twice that stays whole."""
+    start = 0
+    while len(piece) - start > 2 * size:
+        span = start + size // 2, start + size
+        end = piece.rfind("\n", *span) + 1 or max(piece.rfind(" ", *span), 0) or start + size
+        yield piece[start:end]
+        start = end
+    yield piece[start:]
+
+
+def _start_of(text: str, chars: int) -> str:
+    """Never so little that a copy of it would go unnoticed."""
+    while chars < len(text) and len(squeezed(text[:chars])) < PASSAGE:
+        chars += 8
+    return text[:chars]

@@ -1,23 +1,22 @@
 """Where texts come from: files, the hub, or Python's standard library."""
 
-import glob
 import math
 import os
 import sysconfig
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
 import pyarrow as pa
 
 from skimlm.data.config import Source
-from skimlm.data.documents import Counts, documents
-from skimlm.data.formats import Text, checked_text, format_of, read_file, require_column
-from skimlm.data.holdout import take_first
+from skimlm.data.documents import Counts, Piece, first_pieces, pieces_of
+from skimlm.data.files import NOT_CONTENT, find_files, walk
+from skimlm.data.formats import Text, column_texts, read_file, require_column
 from skimlm.errors import UserError, first_line
 
-NOT_CONTENT = {"__pycache__", "__MACOSX"}
+SURVEYED_SHARDS = 16
 # Some builds of Python leave these out, or generate them.
 NOT_STDLIB = {
     "site-packages",
@@ -39,24 +38,29 @@ class Corpus(Protocol):
 
     def texts(self) -> Iterator[Text]: ...
 
+    def survey(self, chars: int, counts: Counts) -> Iterator[Piece]:
+        """Text that is typical of it: all of it, or if that would be a download, about `chars` characters."""
+
     def fraction_read(self) -> float: ...
 
 
-def open_corpus(source: Source, validation: bool = False) -> Corpus:
-    """`source.validation` is a split on the hub, and a path for files."""
+def open_corpora(source: Source) -> tuple[Corpus, Corpus | None]:
+    """The training text, and the validation text if the source has one of its own."""
     if source.source == "hub":
-        return Hub(source, str(source.validation) if validation else source.split)
+        return Hub(source, source.split), Hub(source, source.validation) if source.validation else None
     if source.source == "stdlib":
         root = Path(sysconfig.get_path("stdlib"))
-        files = [file for file in _walk(root, NOT_STDLIB) if file.suffix == ".py" and "_sysconfigdata" not in file.name]
-        return Files(source, files, [])
-    patterns = source.validation if validation else source.path
-    setting = "data.validation" if validation else "data.path"
-    files, notes = find_files([patterns] if isinstance(patterns, str) else patterns or [], source, setting)
-    if source.validation and not validation:
-        held_out = {file.resolve() for file in find_files([source.validation], source, "data.validation")[0]}
-        files = [file for file in files if file.resolve() not in held_out]
-    return Files(source, files, notes)
+        files = [file for file in walk(root, NOT_STDLIB) if file.suffix == ".py" and "_sysconfigdata" not in file.name]
+        return Files(source, files, []), None
+    found = find_files(source.paths, source, "data.path", source.split)
+    held_out = found.validation
+    if source.validation:
+        held_out = find_files([source.validation], source, "data.validation", "validation").files
+    elif held_out:
+        found.notes.append("its validation split gives the validation text")
+    resolved = {file.resolve() for file in held_out}
+    training = [file for file in found.files if not resolved or file.resolve() not in resolved]
+    return Files(source, training, found.notes), Files(source, held_out, []) if held_out else None
 
 
 def builtin_prose() -> str:
@@ -72,66 +76,29 @@ def read_text(pattern: str, setting: str, most_chars: int = 1 << 23) -> str:
         source="files", path=pattern, name=None, split="train", column="text", format=None, encoding="utf-8",
         quoted=True, min_document_chars=0, validation=None, validation_chars=most_chars,
     )  # fmt: skip
-    files = Files(source, *find_files([str(source.path)], source, setting))
-    return "\n\n".join(take_first(documents(files.texts(), 0, Counts()), most_chars).texts)
+    files = Files(source, find_files(source.paths, source, setting, source.split).files, [])
+    pieces = first_pieces(pieces_of(files.texts(), 0, Counts()), most_chars)
+    return "".join("\n\n" * piece.starts_document + piece.text for piece in pieces)[2:][:most_chars]
 
 
-def find_files(patterns: list[str], source: Source, setting: str) -> tuple[list[Path], list[str]]:
-    """A name that exists is taken as it is, so brackets in it are not a pattern."""
-    files: dict[Path, None] = {}
-    skipped: Counter[str] = Counter()
-    for pattern in patterns:
-        root = next(folder for folder in (Path(pattern), *Path(pattern).parents) if folder.exists())
-        rest = os.path.relpath(pattern, root)
-        matches = (
-            [root]
-            if root == Path(pattern)
-            else sorted(root / name for name in glob.glob(rest, root_dir=root, recursive=True))
-        )
-        if not matches:
-            raise UserError(f"{setting}={pattern} matches no file: check its spelling")
-        for match in matches:
-            for file in _walk(match, NOT_CONTENT) if match.is_dir() else [match]:
-                if file == match or source.format or format_of(file) or _is_saved_dataset(file):
-                    files[file] = None
-                else:
-                    skipped[file.suffix] += 1
-    kinds = ", ".join(f"{count} {suffix}" for suffix, count in skipped.most_common())
-    notes = [f"skipped files of unknown kinds ({kinds}): a pattern or data.format=text reads them"] if skipped else []
-    if not files:
-        raise UserError(f"{setting}={','.join(patterns)} holds no text files" + "".join(f"; {note}" for note in notes))
-    return list(files), notes
-
-
-def _is_saved_dataset(path: Path) -> bool:
-    return (path / "dataset_dict.json").is_file() or all(
-        (path / n).is_file() for n in ("state.json", "dataset_info.json")
-    )
-
-
-def _walk(folder: Path, ignored: set[str]) -> Iterator[Path]:
-    """Files, and folders that `save_to_disk` wrote, in name order. Hidden ones are not content."""
-    if _is_saved_dataset(folder):
-        yield folder
-        return
-    for entry in sorted(folder.iterdir()):
-        if entry.name.startswith(".") or entry.name in ignored:
-            continue
-        if entry.is_file() or not entry.exists():  # a broken link is reported when it is read
-            yield entry
-        elif entry.is_dir() and not folder.resolve().is_relative_to(
-            entry.resolve()
-        ):  # a link to a parent would never end
-            yield from _walk(entry, ignored)
+def _stamps(files: list[Path]) -> list[tuple[str, list[tuple[int, int, int]]]]:
+    """Sizes and times. Tools restore a file's modification time, but nothing can restore its change time."""
+    stats = {file: [x.stat() for x in (sorted(file.rglob("*")) if file.is_dir() else [file])] for file in files}
+    return [(str(file), [(x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in stats[file]]) for file in files]
 
 
 class Files:
-    def __init__(self, source: Source, files: list[Path], notes: list[str]) -> None:
-        self.source, self.files, self.notes = source, files, notes
-        stats = {file: [x.stat() for x in (sorted(file.rglob("*")) if file.is_dir() else [file])] for file in files}
-        # Tools restore a file's modification time, but nothing can restore its change time.
-        self.identity: object = [(str(f), [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats[f]]) for f in files]
-        self._sizes = [sum(stat.st_size for stat in stats[file]) for file in files]
+    def __init__(
+        self,
+        source: Source,
+        files: list[Path],
+        notes: list[str],
+        read: Callable[[Path, pa.NativeFile, Source], Iterator[Text]] = read_file,
+    ) -> None:
+        self.source, self.files, self.notes, self._read = source, files, notes, read
+        stamps = _stamps(files)
+        self.identity: object = stamps
+        self._sizes = [sum(size for size, _, _ in stats) for _, stats in stamps]
         self.size: float = sum(self._sizes)
         self._finished_bytes, self._raw = 0, pa.BufferReader(b"")
 
@@ -141,11 +108,14 @@ class Files:
             if file.is_dir():
                 yield from self._saved_dataset(file)
             else:
-                with pa.OSFile(str(file)) as self._raw:
-                    texts = read_file(file, self._raw, self.source)
+                with pa.OSFile(os.fsencode(file)) as self._raw:
+                    texts = self._read(file, self._raw, self.source)
                     yield next(texts, None)  # a file with no rows, as a failed export leaves, counts as one empty
                     yield from texts
             self._finished_bytes += size
+
+    def survey(self, chars: int, counts: Counts) -> Iterator[Piece]:
+        return pieces_of(self.texts(), self.source.min_document_chars, counts)
 
     def fraction_read(self) -> float:
         return (self._finished_bytes + (0 if self._raw.closed else self._raw.tell())) / max(self.size, 1)
@@ -168,16 +138,30 @@ class Files:
 class Hub:
     def __init__(self, source: Source, split: str) -> None:
         self.source, self.split, self.notes = source, split, list[str]()
-        self.identity: object = source.path, source.name, split
+        local = Path(str(source.path))
+        stamps = _stamps(list(walk(local, NOT_CONTENT))) if local.is_dir() else None
+        self.identity: object = source.path, source.name, split, stamps
         self.size = math.inf
 
     def texts(self) -> Iterator[Text]:
+        with self._stream() as dataset:
+            yield from _dataset_texts(dataset, self.source.column, self.source.path)
+
+    def survey(self, chars: int, counts: Counts) -> Iterator[Piece]:
+        """The starts of shards that lie evenly over the data set."""
+        with self._stream() as dataset:
+            shards = min(dataset.num_shards, SURVEYED_SHARDS)
+            for index in range(shards):
+                texts = _dataset_texts(dataset.shard(shards, index), self.source.column, self.source.path)
+                yield from first_pieces(pieces_of(texts, self.source.min_document_chars, counts), chars / shards)
+
+    @contextmanager
+    def _stream(self) -> Iterator[Any]:
         import datasets
 
-        path, name = self.source.path, self.source.name
+        path = self.source.path
         try:
-            dataset = datasets.load_dataset(path, name, split=self.split, streaming=True)
-            yield from _dataset_texts(dataset, self.source.column, path)
+            yield datasets.load_dataset(path, self.source.name, split=self.split, streaming=True)
         except UserError:
             raise
         except Exception as error:  # the hub's client, its HTTP library and Arrow each raise their own kinds
@@ -205,6 +189,5 @@ def _remedy(error: Exception) -> str:
 
 def _dataset_texts(dataset: Any, column: str, where: object) -> Iterator[Text]:
     name = require_column(dataset.column_names or list(next(iter(dataset), {})), column, where)
-    for number, batch in enumerate(dataset.select_columns([name]).iter(256)):
-        for row, value in enumerate(batch[name], 256 * number + 1):
-            yield checked_text(value, where, f"row {row}")
+    values = (value for batch in dataset.select_columns([name]).iter(256) for value in batch[name])
+    yield from column_texts(where, name, values, column)

@@ -9,28 +9,26 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from skimlm.data.config import Source
-from skimlm.data.documents import Counts, documents
-from skimlm.data.holdout import Holdout, hold_out, take_first
-from skimlm.data.sources import Corpus, open_corpus
+from skimlm.data import holdout
+from skimlm.data.config import DataConfig, Source
+from skimlm.data.documents import Counts, Piece, batched, pieces_of
+from skimlm.data.leaks import LeakFilter
+from skimlm.data.sources import Corpus, open_corpora
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
-from skimlm.paths import cache_folder, lock, write_text
+from skimlm.paths import cache_folder, check_cache, taking_turns, write_text
 from skimlm.terminal import progress_bar
 
-STORE_VERSION = 1
-BATCH_CHARS = 1 << 20
+STORE_VERSION = 2
 SAVE_SECONDS = 5.0
-
-Piece = tuple[str, bool]  # text, and whether it starts a document
 
 
 @dataclass
@@ -46,29 +44,26 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Location:
-    """Where a source's store lies, whether it has been built or not."""
+class StorePlan:
+    """Where a source's store lies and what goes into it. Making one reads no text."""
 
+    source: Source
     corpus: Corpus
-    separate: Corpus | None  # the source's own validation text
+    tokenizer: Tokenizer
     folder: Path
-    dtype: np.dtype
+    validation_texts: Callable[[], list[str]]  # it leaves them in `validation.json`
+    training_pieces: Callable[[Counts], Iterator[Piece]]
 
-    @classmethod
-    def of(cls, source: Source, tokenizer: Tokenizer) -> "Location":
-        corpus = open_corpus(source)
-        separate = open_corpus(source, validation=True) if source.validation else None
-        settings = source.model_dump(include=set(Source.model_fields) - {"path", "validation"})
-        identity = STORE_VERSION, settings, corpus.identity, separate and separate.identity, tokenizer.fingerprint
-        folder = cache_folder() / "stores" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:20]
-        return cls(corpus, separate, folder, np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"))
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype("<u2" if self.tokenizer.vocab_size <= 1 << 16 else "<u4")
 
     def progress(self) -> Progress:
         """A store that has lost a file, or the end of one, starts again."""
         try:
             progress = Progress(**json.loads((self.folder / "progress.json").read_bytes()))
             whole = (self.folder / "train.bin").stat().st_size >= progress.tokens * self.dtype.itemsize
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return Progress()
         return progress if whole and (self.folder / "validation.json").exists() else Progress()
 
@@ -85,40 +80,91 @@ class Store:
     def describe(self) -> str:
         counts = self.counts
         short = f", {counts.short:,} too short" if counts.short else ""
-        read = (
-            f"{counts.documents:,} documents read ({counts.empty:,} empty{short}, {counts.held_out:,} for validation)"
-        )
-        return "; ".join(
-            [f"{len(self.train):,} training and {len(self.validation):,} validation tokens", read, *self.notes]
-        )
+        removed = f"{counts.removed_chars:,} characters of " if counts.removed_chars else ""
+        return "; ".join([
+            f"{len(self.train):,} training and {len(self.validation):,} validation tokens",
+            f"{counts.documents:,} documents read ({counts.empty:,} empty{short})",
+            f"{removed}{counts.held_out:,} documents removed as validation text or copies of it",
+            *self.notes,
+        ])  # fmt: skip
 
 
-def open_store(source: Source, tokenizer: Tokenizer, max_tokens: int | None) -> Store:
+def store_folder(*identity: object) -> Path:
+    return cache_folder() / "stores" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:20]
+
+
+def reading_settings(source: Source) -> dict[str, object]:
+    """Without the paths, for which the files themselves stand."""
+    return source.model_dump(include=set(Source.model_fields) - {"path", "validation"})
+
+
+def plan_stores(config: DataConfig, tokenizer: Tokenizer) -> list[StorePlan]:
+    """No store holds any source's validation text, so each depends on all the sources."""
+    sources = config.sources()
+    corpora = [open_corpora(source) for source in sources]
+    identities = [
+        (reading_settings(source), corpus.identity, separate and separate.identity)
+        for source, (corpus, separate) in zip(sources, corpora, strict=True)
+    ]
+
+    def training_pieces(source: Source, corpus: Corpus, counts: Counts) -> Iterator[Piece]:
+        leaks = LeakFilter([text for plan in plans for text in plan.validation_texts()])
+        return leaks.clean(pieces_of(corpus.texts(), source.min_document_chars, counts), counts)
+
+    plans = []
+    for index, (source, (corpus, separate)) in enumerate(zip(sources, corpora, strict=True)):
+        folder = store_folder(STORE_VERSION, identities, index, tokenizer.fingerprint)
+        validation = partial(_validation_texts, folder / "validation.json", source, corpus, separate)
+        plans.append(StorePlan(source, corpus, tokenizer, folder, validation, partial(training_pieces, source, corpus)))
+    return plans
+
+
+def _validation_texts(file: Path, source: Source, corpus: Corpus, separate: Corpus | None) -> list[str]:
+    if file.exists():
+        return json.loads(file.read_bytes())["texts"]
+    counts, drawn_from = Counts(), separate or corpus
+    with progress_bar("choosing validation text", 1) as bar:
+
+        def pieces() -> Iterator[Piece]:
+            for batch in batched(drawn_from.survey(holdout.SHARE * source.validation_chars, counts)):
+                bar.update(drawn_from.fraction_read() - bar.n)
+                yield from batch
+
+        texts = holdout.draw(pieces(), source.validation_chars, 1 if separate else holdout.SHARE)
+    if not texts:
+        raise UserError(
+            f"{source.validation or source.title} has too little text to validate on ({counts.documents} documents, "
+            f"{counts.empty} empty, {counts.short} under data.min_document_chars): add text, or check data.column"
+        )
+    write_text(file, json.dumps({"texts": texts}))
+    return texts
+
+
+def open_store(plan: StorePlan, max_tokens: int | None) -> Store:
     """The first `max_tokens` of a source's training text, or all of it. Builds whatever is missing."""
-    location = Location.of(source, tokenizer)
-    folder, dtype = location.folder, location.dtype
-    if not location.progress().covers(max_tokens):
-        if (held := lock(folder.with_suffix(".lock"), wait=False)) is None:
-            print(f"Waiting for another process, which is building {folder}", flush=True)
-        with held or lock(folder.with_suffix(".lock"), wait=True) or nullcontext():
-            _build(location, source, tokenizer, max_tokens)
-    progress = location.progress()
-    texts = json.loads((folder / "validation.json").read_bytes())["texts"]
+    folder, dtype = plan.folder, plan.dtype
+    if not plan.progress().covers(max_tokens):
+        check_cache(folder.parent)
+        with taking_turns(folder.with_suffix(".lock"), f"building {folder}"):
+            _build(plan, max_tokens)
+    progress, texts = plan.progress(), plan.validation_texts()
     count = min(progress.tokens, max_tokens or progress.tokens)
     train = np.memmap(folder / "train.bin", dtype, "r", shape=count) if count else np.empty(0, dtype)
-    validation = _encode([(text, True) for text in texts], tokenizer, dtype)
-    return Store(folder, train, validation, texts, Counts(**progress.counts), location.corpus.notes)
+    validation = _encode([Piece(text, True) for text in texts], plan.tokenizer, dtype)
+    return Store(folder, train, validation, texts, Counts(**progress.counts), plan.corpus.notes)
 
 
-def _build(location: Location, source: Source, tokenizer: Tokenizer, max_tokens: int | None) -> None:
-    folder, corpus, dtype = location.folder, location.corpus, location.dtype
-    progress, counts = location.progress(), Counts()
+def _build(plan: StorePlan, max_tokens: int | None) -> None:
+    folder, corpus, dtype = plan.folder, plan.corpus, plan.dtype
+    progress, counts = plan.progress(), Counts()
     if progress.covers(max_tokens):
         return
-    holdout = _choose_validation(folder, source, corpus, location.separate)
-    pieces = holdout.training_pieces(documents(corpus.texts(), source.min_document_chars, counts), counts)
+    plan.validation_texts()
+    pieces = plan.training_pieces(counts)
     if _checksum(islice(pieces, progress.pieces), 0) != progress.checksum:
-        raise UserError(f"{source.path} has changed since part of it was tokenised: delete {folder} to start again")
+        raise UserError(
+            f"{plan.source.title} has changed since part of it was tokenised: delete {folder} to start again"
+        )
 
     with (
         (folder / "train.bin").open("ab") as file,
@@ -134,8 +180,8 @@ def _build(location: Location, source: Source, tokenizer: Tokenizer, max_tokens:
         file.truncate(progress.tokens * dtype.itemsize)
         saved_at = save()
         try:
-            for batch in _batches(pieces):
-                tokens = _encode(batch, tokenizer, dtype)
+            for batch in batched(pieces):
+                tokens = _encode(batch, plan.tokenizer, dtype)
                 file.write(tokens.data)
                 progress = Progress(
                     progress.tokens + len(tokens),
@@ -155,40 +201,10 @@ def _build(location: Location, source: Source, tokenizer: Tokenizer, max_tokens:
             save()
 
 
-def _choose_validation(folder: Path, source: Source, corpus: Corpus, separate: Corpus | None) -> Holdout:
-    file = folder / "validation.json"
-    if file.exists():
-        saved = json.loads(file.read_bytes())
-        return Holdout(saved["texts"], {bytes.fromhex(key): chars for key, chars in saved["kept_chars"].items()})
-    counts = Counts()
-    candidates = documents((separate or corpus).texts(), source.min_document_chars, counts)
-    holdout = (take_first if separate else hold_out)(candidates, source.validation_chars)
-    if not holdout.texts:
-        raise UserError(
-            f"{source.validation or source.path} has too little text to validate on ({counts.documents} documents, "
-            f"{counts.empty} empty, {counts.short} under data.min_document_chars): add text, or check data.column"
-        )
-    kept_chars = {key.hex(): chars for key, chars in holdout.kept_chars.items()}
-    write_text(file, json.dumps({"texts": holdout.texts, "kept_chars": kept_chars}))
-    return holdout
-
-
 def _checksum(pieces: Iterable[Piece], checksum: int) -> int:
     for text, _ in pieces:
         checksum = zlib.crc32(text.encode(), checksum)
     return checksum
-
-
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece[0])
-        if size >= BATCH_CHARS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
 
 
 def _encode(pieces: list[Piece], tokenizer: Tokenizer, dtype: np.dtype) -> np.ndarray:

@@ -1,10 +1,11 @@
 """What the commands share: Hydra without its traps, and errors of one line."""
 
+import io
 import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import hydra
@@ -17,6 +18,7 @@ from skimlm.conf import attention_settings, choices
 from skimlm.errors import UserError, is_out_of_memory
 from skimlm.scripts import manual
 from skimlm.settings import explaining_settings
+from skimlm.terminal import discard, expendable_output
 
 
 def run_command(
@@ -26,12 +28,17 @@ def run_command(
     literal: Collection[str] = (),
     any_attention: bool = False,
     texts: Collection[str] = (),
+    only_prints: bool = False,
 ) -> None:
     """Call `action` with the settings of `conf/NAME.yaml`.
 
     The keys in `literal` are names, which need no quotes. Those in `texts` never reach Hydra, which would interpret
-    them. With `any_attention`, the action checks the `attention.*` keys.
+    them. With `any_attention`, the action checks the `attention.*` keys. Unless the command `only_prints`, it goes on
+    when nobody reads its output any more.
     """
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # in an ASCII locale, or with a file name that is not UTF-8
+            stream.reconfigure(errors="backslashreplace")
     if {"-h", "--help"} & set(sys.argv):
         print(manual.help_text(name, usage))
         return
@@ -48,7 +55,7 @@ def run_command(
         with _one_line_errors(name), explaining_settings():
             action(resolved(config) | typed)
 
-    with _one_line_errors(name):
+    with nullcontext() if only_prints else expendable_output(), _one_line_errors(name):
         hydra.main("pkg://skimlm.conf", name, version_base="1.3")(job)()
 
 
@@ -57,7 +64,7 @@ def _one_line_errors(name: str) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
         sys.exit(141)
     except Exception as error:
         if is_out_of_memory(error):  # first, because a reader may have taken it for a damaged file

@@ -4,6 +4,8 @@ python scripts/generate.py checkpoint=runs/mine prompt='def '
 python scripts/generate.py checkpoint=runs/mine prompts='["def ","import "]' temperature=0
 """
 
+import json
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -28,13 +30,35 @@ class Request(Loading):
     max_new_tokens: PositiveInt
     batch_tokens: PositiveInt
 
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _read_text(cls, typed: str) -> str:
+        return _as_utf8(typed)
+
     @field_validator("prompts", mode="before")
     @classmethod
     def _read_list(cls, typed: str) -> Any:
         try:
-            return yaml.load(typed, yaml.BaseLoader)  # it leaves every item as text
+            items = yaml.load(_as_utf8(typed), yaml.BaseLoader)  # it leaves every item as text
+            # JSON writes an emoji as two escapes, which YAML does not join.
+            return json.loads(json.dumps(items))
         except yaml.YAMLError:
             raise UserError('prompts cannot be read: write a list, as in prompts=\'["def ","class "]\'') from None
+
+    @field_validator("prompts")
+    @classmethod
+    def _whole_characters(cls, prompts: list[str]) -> list[str]:
+        if re.search("[\ud800-\udfff]", "".join(prompts)):
+            raise UserError("prompts escapes half of a character: mend or remove it")
+        return prompts
+
+
+def _as_utf8(argument: str) -> str:
+    """In an ASCII locale, Python leaves an argument's other bytes undecoded."""
+    try:
+        return argument.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise UserError("the prompt is not UTF-8 text: type it again, or use a UTF-8 locale") from None
 
 
 def batches(prompts: list[list[int]], new_tokens: int, most_tokens: int) -> Iterator[list[list[int]]]:
@@ -77,7 +101,15 @@ def generate_command(settings: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    run_command("generate", __doc__, generate_command, ["checkpoint"], any_attention=True, texts=["prompt", "prompts"])
+    run_command(
+        "generate",
+        __doc__,
+        generate_command,
+        ["checkpoint"],
+        any_attention=True,
+        texts=["prompt", "prompts"],
+        only_prints=True,
+    )
 
 
 if __name__ == "__main__":

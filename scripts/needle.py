@@ -38,10 +38,9 @@ def needle_command(settings: dict[str, Any]) -> None:
 
     from skimlm.data.sources import builtin_prose, read_text
     from skimlm.evaluation.needle import Search
-    from skimlm.evaluation.needle_report import PICTURES, describe, publish, score_all
+    from skimlm.evaluation.needle_report import PICTURES, describe, evaluate
     from skimlm.evaluation.subject import Subject
     from skimlm.model.ops.backend import describe_backend
-    from skimlm.tracking import Tracker
 
     subject = Subject.load(request)
     folder = subject.folder
@@ -63,9 +62,7 @@ def needle_command(settings: dict[str, Any]) -> None:
     print(f"{subject.title}; back end {describe_backend(subject.model.backend, subject.model.device)}")
     if len(search.haystack) < search.lengths[-1]:
         print(f"The haystack has {len(search.haystack):,} tokens, so it repeats in longer prompts.")
-    cells = score_all(search, out)
-    with Tracker(None if name else folder) as tracker:
-        pictures = publish(search, cells, out, tracker)
+    cells, pictures = evaluate(search, out, None if name else folder)
     print(describe(cells))
     if subject.config and not subject.was_taught_needles and not any(cell["accuracy"] for cell in cells):
         print("A small model trained on plain text scores 0 whatever its attention. experiment=needle teaches it.")

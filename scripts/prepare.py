@@ -24,11 +24,12 @@ def prepare_command(settings: dict[str, Any]) -> None:
 
     from skimlm.data.forecast import forecast_stores
     from skimlm.data.mixture import Mixture
+    from skimlm.data.store import plan_stores
     from skimlm.data.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(data.tokenizer, launch.trust_code)
     if launch.dry_run:
-        print(*forecast_stores(data, tokenizer), sep="\n")
+        print(*forecast_stores(data, lambda: plan_stores(data, tokenizer)), sep="\n")
         return
     mixture = Mixture(data, tokenizer)
     for line, store in zip(mixture.describe(), mixture.stores, strict=True):

@@ -14,7 +14,8 @@ from torch import Tensor
 from skimlm.errors import UserError, first_line, is_out_of_memory
 from skimlm.paths import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+DATA_RULES = 2  # how text is read and held out. A run keeps those that it began with
 
 
 class DamagedCheckpoint(UserError):
@@ -25,12 +26,14 @@ class DamagedCheckpoint(UserError):
 class Checkpoint:
     global_step: int
     state_dict: dict[str, Tensor]
-    optimizer_state: dict[str, dict[str, Tensor]]  # by parameter name, so it fits any number of devices
+    optimizer_state: dict[str, dict[str, Tensor]]  # by parameter name, so it fits any number of devices; may be empty
     config: dict[str, Any]
     tokenizer: dict[str, bytes]
     data_fingerprint: str
     wandb_run_id: str
     frozen: list[str]  # parameters that the run does not train
+    data_rules: int
+    earlier_budgets: list[tuple[int, int]]  # each a step, and the `data.max_tokens` that held until then
 
     def save(self, path: Path) -> None:
         try:
@@ -49,7 +52,7 @@ class Checkpoint:
             with zipfile.ZipFile(path) as archive:  # torch writes checksums, but never checks them
                 if archive.testzip() is not None:
                     raise zipfile.BadZipFile("its checksum is wrong")
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            content = _load(path)
         except pickle.UnpicklingError as error:
             raise UserError(f"{path} holds more than tensors and plain data, so skimlm did not write it") from error
         except PermissionError:
@@ -63,7 +66,19 @@ class Checkpoint:
             raise UserError(f"{path} is not a skimlm checkpoint: name a run folder or a file in its checkpoints/")
         if version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, and this skimlm reads {FORMAT_VERSION}: upgrade it")
+        if version == 1:
+            from skimlm.migration import upgrade_checkpoint
+
+            content = upgrade_checkpoint(content)
+        content.setdefault("optimizer_state", {})  # people drop it before they share a checkpoint
+        if missing := [field.name for field in fields(cls) if field.name not in content]:
+            raise UserError(f"{path} has lost its {missing[0]}: only the optimizer's state may be left out")
         return cls(**{field.name: content[field.name] for field in fields(cls)})
+
+
+def _load(path: Path) -> Any:
+    # torch cannot map a file whose name is not UTF-8, and such a name is not printable.
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=str(path).isprintable())
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -73,6 +88,15 @@ def checkpoint_path(run: Path, step: int) -> Path:
 def saved_steps(run: Path) -> list[int]:
     names = (re.fullmatch(r"step_(\d+)\.ckpt", path.name) for path in (run / "checkpoints").glob("*"))
     return sorted(int(name[1]) for name in names if name)
+
+
+def ended_a_run(path: Path) -> bool:
+    """Whether its step was the run's last at the time. Only the file's index is read."""
+    try:
+        content = _load(path)
+        return content["global_step"] == content["config"]["trainer"]["max_steps"]
+    except Exception:
+        return True  # when in doubt, it is kept
 
 
 def newest_checkpoint(run: Path) -> Checkpoint | None:

@@ -2,8 +2,9 @@
 
 import fcntl
 import os
+import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -16,11 +17,24 @@ def user_path(typed: str | Path) -> Path:
     return Path(os.path.expanduser(typed))
 
 
+def _in_the_way(folder: Path) -> Path | None:
+    """What keeps a folder from being written to, or from being made."""
+    existing = next(place for place in (folder, *folder.parents) if os.path.exists(place))
+    return None if existing.is_dir() and os.access(existing, os.W_OK) else existing
+
+
+def is_writable(folder: Path) -> bool:
+    return _in_the_way(folder) is None
+
+
+def check_cache(folder: Path) -> None:
+    check_destination(folder, "folder for the cache, with the environment variable SKIMLM_CACHE")
+
+
 def check_destination(folder: Path, setting: str, outputs: Iterable[str] = ()) -> None:
     """Before any work: the folder can be written, and holds nothing that these patterns of outputs would replace."""
-    existing = next(place for place in (folder, *folder.parents) if place.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UserError(f"{existing} is not a folder that can be written to: choose another {setting}")
+    if obstacle := _in_the_way(folder):
+        raise UserError(f"{obstacle} is not a folder that can be written to: choose another {setting}")
     if taken := [path.name for pattern in outputs for path in folder.glob(pattern)]:
         raise UserError(f"{folder} already holds {taken[0]}, which would be overwritten: choose another {setting}")
 
@@ -34,7 +48,7 @@ def cache_folder() -> Path:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file that is either whole or as it was, even after a kill, a power cut or a full disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")  # another process may write it too
     try:
         with partial.open("wb") as file:
             yield file
@@ -57,7 +71,16 @@ def unused(path: Path) -> Path:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="backslashreplace"))  # it may quote a file name that is not UTF-8
+
+
+@contextmanager
+def taking_turns(path: Path, doing: str) -> Iterator[None]:
+    """Holds the lock `path`, after waiting for any process that has it."""
+    if (held := lock(path, wait=False)) is None:
+        print(f"Waiting for another process, which is {doing}", flush=True)
+    with held or lock(path, wait=True) or nullcontext():
+        yield
 
 
 def lock(path: Path, wait: bool) -> BinaryIO | None:

@@ -14,6 +14,9 @@ from skimlm.paths import write_text
 
 Row = dict[str, Any]
 
+RUN_FILES = "checkpoints", "metrics.jsonl", "run.json", "validation.txt", "loss.png", "needle"
+_ALL_RUN_FILES = {*RUN_FILES, "config.yaml", "loss_by_position.json", "harness", "wandb"}
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -71,6 +74,16 @@ class RunFolder:
     def append_metrics(self, rows: Iterable[Row]) -> None:
         with self.metrics_file.open("a") as file:
             file.write("".join(map(_json_line, rows)))
+
+
+def is_run_output(file: Path, top: Path) -> bool:
+    """Whether a run wrote this file, in `top` or a folder below it. A user's own files may lie beside a run's."""
+    return any(
+        place.name in _ALL_RUN_FILES
+        and all((place.parent / name).is_file() for name in ("config.yaml", "metrics.jsonl"))
+        for place in (file, *file.parents)
+        if place != top and place.is_relative_to(top)
+    )
 
 
 def read_json(path: Path) -> Any:

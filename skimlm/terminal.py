@@ -6,11 +6,52 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
+
+
+class _Expendable:
+    """A stream whose text goes nowhere once it can no longer be written: its terminal, pipe or disk is gone."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Callable[..., object], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError:
+            discard(self._stream)
+
+
+def discard(stream: TextIO) -> None:
+    """From now on, for the processes that this one starts too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@contextmanager
+def expendable_output() -> Iterator[None]:
+    """For commands whose work matters more than what they print."""
+    out: Any = _Expendable(sys.stdout or io.StringIO())
+    errors: Any = _Expendable(sys.stderr or io.StringIO())
+    with redirect_stdout(out), redirect_stderr(errors):
+        try:
+            yield
+        finally:
+            out.flush()  # or a failure at exit would change the exit code
 
 
 def progress_bar(description: str, total: float, **options: Any) -> "tqdm[Any]":

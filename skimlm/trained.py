@@ -38,6 +38,7 @@ class Trained:
     run_config: dict[str, Any] | None = None
     step: int = 0
     folder: RunFolder | None = None
+    data_rules: int | None = None
 
     @classmethod
     def open(cls, name: str, trust_code: bool = False) -> "Trained":
@@ -56,7 +57,8 @@ class Trained:
         with explaining_settings("model"):
             shape = ModelConfig(**config["model"])
         saved = shape, config["attention"], checkpoint.state_dict, tokenizer, config["data"]["seq_len"]
-        return cls(*saved, trust_code, config, checkpoint.global_step, RunFolder(home) if home else None)
+        folder = RunFolder(home) if home else None
+        return cls(*saved, trust_code, config, checkpoint.global_step, folder, checkpoint.data_rules)
 
     @property
     def block_sizes(self) -> str:

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import random
 
@@ -17,7 +18,7 @@ from pyarrow import feather, parquet
 
 from skimlm.data import documents
 from skimlm.data.config import Source
-from skimlm.data.sources import open_corpus
+from skimlm.data.sources import open_corpora
 from skimlm.errors import UserError
 
 TEXTS = [
@@ -36,6 +37,10 @@ DEFAULTS |= dict(min_document_chars=0, validation=None, validation_chars=1000)
 
 def source(path, **settings):
     return Source(**DEFAULTS | {"path": str(path)} | settings)
+
+
+def open_corpus(source):
+    return open_corpora(source)[0]
 
 
 def read(path, counts=None, **settings):
@@ -94,6 +99,10 @@ SAVED = {
     "two members.json.GZ": gzip.compress(jsonl(TEXTS[:3]).encode()) + gzip.compress(jsonl(TEXTS[3:]).encode()),
     "zipped.jsonl.zst": zstd(jsonl()),
     "zipped.csv.bz2": bz2.compress(table().encode()),
+    "zipped.jsonl.xz": lzma.compress(jsonl().encode()),
+    "zipped.parquet.xz": lzma.compress(arrow(parquet.write_table)),
+    "powershell.jsonl": jsonl(ensure_ascii=False).replace("\n", "\r\n").encode("utf-16"),
+    "big-endian.csv.gz": gzip.compress(("\ufeff" + table()).encode("utf-16-be")),
     "plain.csv": table(),
     "excel.CSV": "\ufeff" + table(("ID", "Text"), delimiter=";").replace("\n", "\r\n"),
     "hint.csv": "sep=;\n" + table(delimiter=";"),
@@ -165,6 +174,8 @@ def test_empty_documents_are_counted(tmp_path):
     assert (counts.documents, counts.empty) == (11, 3)
 
 
+TITLED = json.dumps({"text": "An export", "data": [{"text": text} for text in TEXTS]})
+NESTED = "".join(json.dumps({"doc": {"text": text, "id": 1}}) + "\n" for text in TEXTS)
 NOISE = random.Random(0).randbytes(20_000).hex()
 BROKEN = {
     "other column.jsonl": (jsonl(key="body"), r"no column 'text', only \['id', 'body'\].*data\.column"),
@@ -178,7 +189,14 @@ BROKEN = {
     "extra field.csv": ("id,text\n1,a\n2,b,c\n", "line 3, .*3 fields under a header of 2"),
     "open quote.csv": ('id,text\n1,"a\n2,b\n', "line 2, .*data.quoted"),
     "latin.txt": ("café au lait".encode("cp1252"), r"not utf-8 .*data\.encoding"),
-    "utf16.txt": ("hello".encode("utf-16"), r"data\.encoding"),
+    "cut.txt.xz": (lzma.compress(NOISE.encode())[:-900], "cut short"),
+    "no xz.jsonl.xz": (jsonl(), "misnamed"),
+    "part-00000": (jsonl(), r"starts like JSON Lines.*data\.format"),
+    "part.dat": (jsonl(), r"starts like JSON Lines.*data\.format"),
+    "titled.json": (TITLED, r"data\.column=data\.text"),
+    "text inside.jsonl": (NESTED, r"only \['doc.text', 'doc.id'\]"),
+    "corpus.zip": (b"PK\3\4\0\xff", "unpack it"),
+    "corpus.tar.gz": (gzip.compress(bytes(1024)), "unpack it"),
     "utf16 without a bom.txt": ("hello".encode("utf-16-le"), r"NUL bytes.*data\.encoding"),
     "cut.txt.gz": (gzip.compress(NOISE.encode())[:-900], "cut short"),
     "cut.jsonl.zst": (zstd(jsonl([NOISE]))[:-900], "cut short"),
@@ -193,6 +211,77 @@ def test_a_broken_file_is_named_with_its_cause(tmp_path, name):
     with pytest.raises(UserError, match=message) as caught:
         read(save(tmp_path / name, content))
     assert name in str(caught.value)
+
+
+def test_the_advice_for_an_ambiguous_file_reads_it(tmp_path):
+    assert read(save(tmp_path / "a.json", TITLED), column="data.text") == TEXTS
+    assert read(save(tmp_path / "part-00000", jsonl()), format="jsonl") == TEXTS
+    assert read(tmp_path / "part-00000", format="text") == [jsonl()]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet", "a.feather", "saved"])
+def test_a_nested_column(tmp_path, name):
+    import datasets
+
+    records, path = [{"doc": {"text": text, "id": "1"}} for text in TEXTS], tmp_path / name
+    {
+        "a.jsonl": lambda: save(path, NESTED),
+        "a.json": lambda: save(path, json.dumps(records)),
+        "a.parquet": lambda: parquet.write_table(pa.Table.from_pylist([*records, {"doc": None}]), path),
+        "a.feather": lambda: feather.write_feather(pa.Table.from_pylist(records), path),
+        "saved": lambda: datasets.Dataset.from_list(records).save_to_disk(path),
+    }[name]()
+    assert read(path, column="doc.text") == TEXTS
+    with pytest.raises(UserError, match=r"no column 'doc.body'.*'doc.text'"):
+        read(path, column="doc.body")
+    with pytest.raises(UserError, match=r"as in data\.column=doc\.text"):
+        read(path, column="doc")
+
+
+def test_a_source_tree_skips_its_binaries_and_reads_its_json_as_text(tmp_path):
+    texts = {
+        "a.js": "let a;",
+        "package.json": '{"name": "x", "contributors": [{"name": "y"}]}',
+        "tsconfig.json": "// a",
+    }
+    for name, content in (texts | {"bin/tool": b"\x7fELF\0\0", "clip.ts": b"G@\0\x10"}).items():
+        save(tmp_path / name, content)
+    save(tmp_path / "z.ps1", "dir é".encode("utf-16"))
+    for path, settings in ((tmp_path, {}), (tmp_path / "**", {}), (tmp_path, {"format": "text"})):
+        assert read(path, **settings) == [*texts.values(), "dir é"]
+        assert open_corpus(source(path, **settings)).notes == ["skipped binary files (2, such as tool)"]
+
+
+def test_one_file_in_another_encoding_gets_advice_that_spares_the_others(tmp_path):
+    save(tmp_path / "a.py", "é"), save(tmp_path / "old.c", "é".encode("latin-1"))
+    with pytest.raises(UserError, match=r"old\.c is not utf-8 .*save it as utf-8, or leave it out\. Only if every"):
+        read(tmp_path)
+
+
+def test_a_folder_of_archives_says_to_unpack_them(tmp_path):
+    with pytest.raises(UserError, match=r"a\.zip are not read: unpack them$"):
+        read(save(tmp_path / "a.zip", b"PK").parent)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train.jsonl", "validation.jsonl", "test.jsonl"),
+        ("data/train-00000-of-00001.jsonl", "data/dev-00000-of-00001.jsonl", "data/eval-00000-of-00001.jsonl"),
+        ("training/test_of_time.jsonl", "val/a.jsonl", "testing/a.jsonl"),
+        ("wiki.train.jsonl", "wiki.valid.jsonl", "wiki.test.jsonl"),
+    ],
+)
+def test_files_that_are_named_for_splits_are_those_splits(tmp_path, names):
+    for name, text in zip(names, "abc", strict=True):
+        save(tmp_path / name, jsonl([text]))
+    save(tmp_path / "README.md", "About")
+    for path in (tmp_path, tmp_path / "**/*.jsonl"):
+        assert [list(corpus.texts()) for corpus in open_corpora(source(path))] == [["a"], ["b"]]
+    assert list(open_corpora(source(tmp_path, validation=str(tmp_path / names[2])))[1].texts()) == ["c"]
+    assert read(tmp_path, split="test") == ["c"] and open_corpora(source(tmp_path, split="validation"))[1] is None
+    save(tmp_path / "contest.jsonl", jsonl(["d"]))
+    assert sorted(read(tmp_path)) == ["About", *"abcd"]
 
 
 def test_a_pipe_in_a_folder_is_not_read(tmp_path):

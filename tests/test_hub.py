@@ -1,15 +1,21 @@
 """`data=hub` against a mock of the hub on loopback."""
 
 import json
+import re
+import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from tests.helpers import metrics, prose, refusal, succeeds, train
+from skimlm.data.mixture import Mixture
+from skimlm.data.tokenizer import ByteTokenizer
+from tests.helpers import compose, metrics, prose, refusal, succeeds, train, write_corpus
+from tests.test_resume import stopped
 
 README = """---
 configs:
@@ -115,7 +121,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "STREAMING_OPEN_MAX_RETRIES", 1)
     monkeypatch.setattr(datasets.config, "STREAMING_OPEN_RETRY_INTERVAL", 0)
     monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
-    monkeypatch.setattr("skimlm.data.store.BATCH_CHARS", 5000)
+    monkeypatch.setattr("skimlm.data.documents.BATCH_CHARS", 5000)
     yield server
     server.shutdown()
     server.server_close()
@@ -124,13 +130,52 @@ def hub(tmp_path, monkeypatch):
 QUIET = "data=hub", "data.path=mock/texts", "data.name=quiet", "data.validation_chars=1500"
 
 
-def test_a_run_downloads_only_what_it_needs_and_resumes_offline(hub, tmp_path):
+def test_a_run_downloads_only_what_it_needs_and_resumes_offline(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("skimlm.data.sources.SURVEYED_SHARDS", 2)
     assert "4,801 training" in train(tmp_path / "run", *QUIET)
-    assert hub.fetched == {"README.md", "quiet/train-0.parquet"}
+    assert hub.fetched == {"README.md", "quiet/train-0.parquet", "quiet/train-4.parquet"}
     hub.drops, hub.fetched = set(FILES), set()
-    assert "REPEATS" in succeeds("train", f"resume={tmp_path / 'run'}", "trainer.max_steps=12")
+    longer = "trainer.max_steps=12", "data.max_tokens=4801"
+    assert "REPEATS" in succeeds("train", f"resume={tmp_path / 'run'}", *longer)
     assert "1,000 training" in train(tmp_path / "smaller", *QUIET, "data.max_tokens=1000")
     assert not hub.fetched and len(metrics(tmp_path / "run")) == 12
+
+
+def test_validation_text_comes_from_across_the_shards(hub, tmp_path):
+    train(tmp_path / "run", *QUIET, "data.validation_chars=4000")
+    shard_of = {prose(40, 1000 * i + j): i for i in range(8) for j in range(300)}
+    assert len({shard_of[text] for text in (tmp_path / "run/validation.txt").read_text().split("\n\n")}) >= 7
+
+
+def test_an_extended_run_goes_on_into_fresh_text(hub, tmp_path, monkeypatch):
+    seen, sample = {}, Mixture.sample
+
+    def noting(self, seed, index):
+        earlier = {i: sample(self, seed, i).tobytes() for i in range(index + 1)}
+        assert all(seen.setdefault(i, tokens) == tokens for i, tokens in earlier.items())
+        return sample(self, seed, index)
+
+    monkeypatch.setattr(Mixture, "sample", noting)
+    train(tmp_path / "run", *QUIET)
+    stopped(9, signal.SIGTERM, f"resume={tmp_path / 'run'}", "trainer.max_steps=12")
+    assert "REPEATS" not in succeeds("train", f"resume={tmp_path / 'run'}")
+    succeeds("train", f"resume={tmp_path / 'run'}", "trainer.max_steps=15", "data.max_tokens=20000")
+    assert len(set(seen.values())) == len(seen) == 15 * 4
+    assert "data.max_tokens" in refusal(
+        "train", f"resume={tmp_path / 'run'}", "trainer.max_steps=16", "data.max_tokens=9000"
+    )
+
+
+def test_a_local_data_set_is_known_by_its_files_and_not_its_relative_name(tmp_path, monkeypatch):
+    for index, folder in enumerate(["a", "b", "b"]):
+        (tmp_path / folder / "ds").mkdir(parents=True, exist_ok=True)
+        monkeypatch.chdir(tmp_path / folder)
+        write_corpus(Path("ds/train.jsonl"), [f"{index} {prose(40, i)}" for i in range(100)])
+        assert set(
+            re.findall(
+                r"\d", "".join(Mixture(compose("data=hub", "data.path=ds").data, ByteTokenizer()).validation_texts)
+            )
+        ) == {str(index)}
 
 
 def test_configs_and_splits(hub, tmp_path):
@@ -159,6 +204,7 @@ def test_a_dropped_connection_keeps_the_tokens_and_a_rerun_completes_them(hub, t
     def stored():
         return next((tmp_path / "cache").glob("stores/*/train.bin")).read_bytes()
 
+    monkeypatch.setattr("skimlm.data.sources.SURVEYED_SHARDS", 2)
     hub.drops = {"quiet/train-3.parquet"}
     assert "run the command again" in refusal("prepare", *QUIET, "data.max_tokens=1e6")
     part, hub.drops = stored(), set()

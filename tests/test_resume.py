@@ -371,7 +371,7 @@ def test_a_strangers_checkpoint_runs_no_code(unbroken, tmp_path):
     refused("not part of skimlm", config=attention(_target_="os.mkdir"))
     refused("must be a subclass", config=attention(_target_="skimlm.model.attention.nsa.torch.Size"))
     refused(r"attention\.window", config=attention(window={"_target_": "os.mkdir", "path": str(marker)}))
-    refused("format version 2", format_version=2)
+    refused("format version 3", format_version=3)
     assert not marker.exists()
 
 

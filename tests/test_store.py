@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import subprocess
 import sys
 
@@ -11,15 +12,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skimlm.data import store
+from skimlm.data import documents
 from skimlm.data.batches import TrainingBatches, validation_batches
-from skimlm.data.documents import Counts, documents
-from skimlm.data.holdout import hold_out
 from skimlm.data.mixture import Mixture
-from skimlm.data.store import open_store
+from skimlm.data.store import open_store, plan_stores
 from skimlm.data.tokenizer import ByteTokenizer, from_files, load_tokenizer
 from skimlm.errors import UserError
-from skimlm.evaluation.loss import validation_metrics, validation_sums
+from skimlm.evaluation.loss import utf8_bytes, validation_metrics, validation_sums
 from skimlm.paths import cache_folder
 from tests.helpers import ROOT, compose, prose, refusal, succeeds, write_corpus, write_tokenizer
 from tests.test_files import source
@@ -32,36 +31,21 @@ def split_documents(tokens, tokenizer=BYTES):
     return [tokenizer.decode(x) for x in np.split(tokens, np.flatnonzero(tokens == tokenizer.separator_id))[1:]]
 
 
+def stored(source, tokenizer, max_tokens):
+    (plan,) = plan_stores(compose().data.model_copy(update=dict(source)), tokenizer)
+    return open_store(plan, max_tokens)
+
+
 @pytest.fixture
 def corpus(tmp_path):
     return write_corpus(tmp_path / "corpus.jsonl", TEXTS)
 
 
 def test_documents_are_held_out_whole_with_their_copies(tmp_path):
-    found = open_store(source(write_corpus(tmp_path / "a.jsonl", TEXTS + TEXTS)), BYTES, None)
+    found = stored(source(write_corpus(tmp_path / "a.jsonl", TEXTS + TEXTS)), BYTES, None)
     held_out = split_documents(found.validation)
     assert held_out == found.validation_texts and 500 <= sum(map(len, held_out)) <= 1000
     assert split_documents(found.train) == [text for text in TEXTS + TEXTS if text not in held_out]
-
-
-@pytest.mark.parametrize("max_tokens", [None, 5000])
-def test_one_large_file_gives_up_its_end(tmp_path, max_tokens):
-    (path := tmp_path / "book.txt").write_text(text := prose(60_000))
-    found = open_store(source(path), BYTES, max_tokens)
-    assert found.validation_texts == [text[-1000:]]
-    assert split_documents(found.train) == [text[:-1000][: max_tokens and max_tokens - 1]]
-
-
-@given(st.lists(st.integers(10, 3000), min_size=1, max_size=40), st.integers(10, 2000), st.integers(1, 3))
-def test_any_corpus_is_split_without_loss_or_overlap(sizes, wanted, copies):
-    texts = [prose(size, seed) for seed, size in enumerate(sizes)] * copies
-    holdout = hold_out(documents(texts, 0, Counts()), wanted)
-    train = [piece for piece, _ in holdout.training_pieces(documents(texts, 0, Counts()), Counts())]
-    assert holdout.texts and sum(map(len, train)) > 0.7 * sum(map(len, texts))
-    for text in texts:
-        ends = [held for held in holdout.texts if text.endswith(held)]
-        assert (text in train) != bool(ends)
-        assert not ends or any(text == end or text.removesuffix(end) in train for end in ends)
 
 
 def test_validation_is_the_same_for_any_budget_batch_or_tokenizer(corpus, tmp_path, monkeypatch):
@@ -83,30 +67,30 @@ def test_validation_is_the_same_for_any_budget_batch_or_tokenizer(corpus, tmp_pa
 
 def test_a_separate_validation_file_is_never_trained_on(corpus, tmp_path):
     held_out = write_corpus(tmp_path / "held out.jsonl", ["something new", TEXTS[3]])
-    found = open_store(source(tmp_path, validation=str(held_out)), BYTES, None)
+    found = stored(source(tmp_path, validation=str(held_out)), BYTES, None)
     assert found.validation_texts == ["something new", TEXTS[3]]
     assert split_documents(found.train) == TEXTS[:3] + TEXTS[4:]
 
 
 def test_short_documents_are_dropped_and_counted(corpus):
-    found = open_store(source(corpus, min_document_chars=220), BYTES, None)
+    found = stored(source(corpus, min_document_chars=220), BYTES, None)
     assert found.counts.short == sum(len(text) < 220 for text in TEXTS) > 0
     assert min(map(len, split_documents(found.train))) >= 220
     assert f"{found.counts.short} too short" in found.describe()
 
 
 def test_a_changed_file_is_never_served_from_the_old_store(corpus):
-    before, stat = open_store(source(corpus), BYTES, None), corpus.stat()
-    assert open_store(source(corpus), BYTES, None).folder == before.folder
+    before, stat = stored(source(corpus), BYTES, None), corpus.stat()
+    assert stored(source(corpus), BYTES, None).folder == before.folder
     corpus.write_text(corpus.read_text().replace("o", "u"))
     os.utime(corpus, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert ord("o") not in open_store(source(corpus), BYTES, None).train
+    assert ord("o") not in stored(source(corpus), BYTES, None).train
 
 
 def test_an_interrupted_build_continues(corpus, monkeypatch, tmp_path):
-    want = open_store(source(corpus), BYTES, None)
+    want = stored(source(corpus), BYTES, None)
     monkeypatch.setenv("SKIMLM_CACHE", str(tmp_path / "fresh"))
-    monkeypatch.setattr(store, "BATCH_CHARS", 2000)
+    monkeypatch.setattr(documents, "BATCH_CHARS", 2000)
     encoded = []
 
     class Counting(ByteTokenizer):
@@ -119,24 +103,24 @@ def test_an_interrupted_build_continues(corpus, monkeypatch, tmp_path):
             return super().encode_batch(texts)
 
     with pytest.raises(KeyboardInterrupt):
-        open_store(source(corpus), Counting(), None)
+        stored(source(corpus), Counting(), None)
     with next(cache_folder().glob("stores/*/train.bin")).open("ab") as file:
         file.write(b"half a batch, as a kill leaves")
     Counting.limit = math.inf
-    got = open_store(source(corpus), Counting(), None)
+    got = stored(source(corpus), Counting(), None)
     assert np.array_equal(got.train, want.train) and got.counts == want.counts
     assert len(encoded) == len(TEXTS)
 
 
 def test_a_store_that_lost_its_end_is_rebuilt(corpus):
-    found = open_store(source(corpus), BYTES, None)
+    found = stored(source(corpus), BYTES, None)
     want = np.array(found.train)
     os.truncate(found.folder / "train.bin", 100)
-    assert np.array_equal(open_store(source(corpus), BYTES, None).train, want)
+    assert np.array_equal(stored(source(corpus), BYTES, None).train, want)
 
 
 def test_two_processes_build_one_store(tmp_path):
-    path = write_corpus(tmp_path / "a.jsonl", [f"{i} {TEXTS[i % 200]}" for i in range(60_000)])
+    path = write_corpus(tmp_path / "a.jsonl", [random.Random(i).randbytes(110).hex() for i in range(60_000)])
     command = [
         sys.executable,
         ROOT / "scripts/prepare.py",
@@ -149,14 +133,14 @@ def test_two_processes_build_one_store(tmp_path):
     ]
     outputs = [builder.communicate()[0].splitlines()[-2:] for builder in builders]
     assert [builder.returncode for builder in builders] == [0, 0] and outputs[0] == outputs[1]
-    found = open_store(source(path), BYTES, None)
+    found = stored(source(path), BYTES, None)
     assert (found.train == 256).sum() + len(found.validation_texts) == 60_000
     assert (found.folder / "train.bin").stat().st_size == found.train.nbytes
 
 
 def test_a_large_vocabulary_does_not_wrap(corpus, tmp_path):
     tokenizer = load_tokenizer(write_tokenizer(tmp_path / "t", extra_tokens=66_000))
-    found = open_store(source(corpus), tokenizer, None)
+    found = stored(source(corpus), tokenizer, None)
     assert found.train.max() > 65_535
     assert sorted(split_documents(found.train, tokenizer) + found.validation_texts) == sorted(TEXTS)
 
@@ -173,13 +157,14 @@ def test_special_tokens_in_text_stay_text_and_a_tokenizer_survives_a_checkpoint(
 def test_a_long_document_has_the_tokens_that_it_has_whole(tmp_path):
     tokenizer = load_tokenizer(write_tokenizer(tmp_path / "t"))
     (path := tmp_path / "book.txt").write_text(text := prose(60_000))
-    assert open_store(source(path), tokenizer, None).train[1:].tolist() == tokenizer.encode(text[:-1000])
+    (other := tmp_path / "other.txt").write_text("Something else")
+    assert stored(source(path, validation=str(other)), tokenizer, None).train[1:].tolist() == tokenizer.encode(text)
 
 
 def test_bits_per_byte_counts_the_texts_own_bytes(tmp_path):
     """A model that is uniform over V tokens spends log2(V) bits on each token of the text."""
     tokenizer = load_tokenizer(write_tokenizer(tmp_path / "t"))
-    found = open_store(source(write_corpus(tmp_path / "a.jsonl", [f"漢字🙂 {x}" for x in TEXTS])), tokenizer, None)
+    found = stored(source(write_corpus(tmp_path / "a.jsonl", [f"漢字🙂 {x}" for x in TEXTS])), tokenizer, None)
 
     class Uniform(torch.nn.Module):
         device = "cpu"
@@ -193,7 +178,7 @@ def test_bits_per_byte_counts_the_texts_own_bytes(tmp_path):
     tokens = sum(len(tokenizer.encode(text)) for text in found.validation_texts)
     bits = tokens * math.log2(len(tokenizer)) / len("".join(found.validation_texts).encode())
     want = {"val/loss": math.log(len(tokenizer)), "val/bits_per_byte": bits}
-    assert validation_metrics(sums, found.validation_texts) == pytest.approx(want)
+    assert validation_metrics(sums, utf8_bytes(found.validation_texts)) == pytest.approx(want)
 
 
 @given(st.integers(2, 300), st.integers(1, 40), st.integers(1, 5))
@@ -236,7 +221,7 @@ def test_too_little_text(tmp_path):
     (path := tmp_path / "a.txt").write_text(prose(100))
     assert "one batch needs 4,097" in refusal("prepare", "data=files", f"data.path={path}")
     with pytest.raises(UserError, match=r"too little text .*2 documents, 2 empty"):
-        open_store(source(write_corpus(tmp_path / "b.jsonl", ["", None])), BYTES, None)
+        stored(source(write_corpus(tmp_path / "b.jsonl", ["", None])), BYTES, None)
 
 
 def test_prepare_reports_what_it_read(corpus):

@@ -2,7 +2,6 @@
 
 import operator
 import os
-import sys
 from importlib.util import find_spec
 from typing import Literal
 
@@ -56,30 +55,17 @@ def checked_backend(
     """`resolve_backend` for one op's call, whose kernels must first pass their self-check."""
     if resolve_backend(backend, q.device) == "reference":
         return "reference"
-    sizes = tuple(operator.index(size) for size in (q.shape[2], v.shape[2], q.shape[3], v.shape[3]))
-    rule = tuple(operator.index(size) for size in (*band, *(blocks or ())))
-    failure = _self_check(backend, q.device, q.dtype, sizes, rule)
+    sizes = [q.shape[2], v.shape[2], q.shape[3], v.shape[3], *band, *(blocks or ())]
+    failure = _self_check(backend, q, tuple(operator.index(size) for size in sizes))
     if failure and backend == "fused":
         raise WrongResult(f"{failure}; use backend=reference")
     return "reference" if failure else "fused"
 
 
-@torch.compiler.assume_constant_result  # it runs while a model is traced, and so takes only plain constants
-def _self_check(
-    backend: Backend, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...], rule: tuple[int, ...]
-) -> str | None:
-    from skimlm.model.ops import selfcheck
+def _self_check(backend: Backend, q: torch.Tensor, sizes: tuple[int, ...]) -> str | None:
+    from skimlm.model.ops import selfcheck  # which loads Triton
 
-    band, blocks = rule[: len(Band._fields)], rule[len(Band._fields) :]
-    heads, kv_heads, dim, value_dim = sizes
-    usage = selfcheck.Usage(
-        device, dtype, heads, kv_heads, dim, value_dim, Band(*band), Blocks(*blocks) if blocks else None
-    )
-    failure = selfcheck.failure(usage, torch.backends.cuda.matmul.fp32_precision)
-    if failure and backend == "auto":
-        failed_checks.append(failure)
-        print(f"On {device}, {failure}. Taking the slower PyTorch path.", file=sys.stderr)
-    return failure
+    return selfcheck.check(backend, q.device, q.dtype, sizes)
 
 
 def describe_backend(backend: Backend, device: torch.device) -> str:

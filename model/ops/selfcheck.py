@@ -2,19 +2,35 @@
 
 import functools
 import hashlib
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from skimlm.errors import UserError, first_line, is_out_of_memory
+from skimlm.model.ops import backend
 from skimlm.model.ops.backend import is_interpreted
+from skimlm.model.ops.geometry import Band, Blocks
 from skimlm.model.ops.kernels import tiles
 from skimlm.model.ops.trial import Trial, Usage
 from skimlm.paths import cache_folder
 
 QUERIES = 1024  # enough for many programs to add to one address
 EMULATED_QUERIES = 48  # without a card the kernels are slow, and programs never run at once
+
+
+@torch.compiler.assume_constant_result  # it runs while a model is traced, and so takes only plain constants
+def check(wanted: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> str | None:
+    """`sizes` are a `Usage`'s, in its order. A failure under `auto` is announced, and ends its trust in any kernel."""
+    heads, kv_heads, dim, value_dim, *rule = sizes
+    band, blocks = rule[: len(Band._fields)], rule[len(Band._fields) :]
+    usage = Usage(device, dtype, heads, kv_heads, dim, value_dim, Band(*band), Blocks(*blocks) if blocks else None)
+    reason = failure(usage, torch.backends.cuda.matmul.fp32_precision)
+    if reason and wanted == "auto":
+        backend.failed_checks.append(reason)
+        print(f"On {device}, {reason}. Taking the slower PyTorch path.", file=sys.stderr)
+    return reason
 
 
 @functools.cache

@@ -95,11 +95,14 @@ def validation_sums(model: Decoder, batches: Iterable[Batch], seq_len: int, sepa
     return sums
 
 
-def validation_metrics(sums: Tensor, texts: Iterable[str]) -> dict[str, float]:
-    """Bytes are counted in the text itself, because tokens that split a character would miscount them."""
+def utf8_bytes(texts: Iterable[str]) -> int:
+    """Counted in the text itself, because tokens that split a character would miscount them."""
+    return sum(len(text.encode()) for text in texts)
+
+
+def validation_metrics(sums: Tensor, text_bytes: float, prefix: str = "val") -> dict[str, float]:
     targets, nats, text_nats = sums.sum(1).tolist()
-    text_bytes = sum(len(text.encode()) for text in texts)
-    return {"val/loss": nats / targets, "val/bits_per_byte": text_nats / math.log(2) / text_bytes}
+    return {f"{prefix}/loss": nats / targets, f"{prefix}/bits_per_byte": text_nats / math.log(2) / text_bytes}
 
 
 @torch.no_grad()

@@ -8,12 +8,20 @@ from typing import get_args
 from skimlm.data.config import Task
 from skimlm.evaluation.needle import Search
 from skimlm.evaluation.needle_pictures import LEGEND, draw_inside, draw_task
-from skimlm.paths import write_text
-from skimlm.run_folder import Row, read_json
+from skimlm.paths import is_writable, taking_turns, write_text
+from skimlm.run_folder import Row, RunFolder, read_json
 from skimlm.terminal import csv_text, progress_bar, table
 from skimlm.tracking import Tracker
 
 PICTURES = [f"{name}.png" for name in (*get_args(Task), "selection")]
+
+
+def evaluate(search: Search, out: Path, logged_to: RunFolder | None) -> tuple[list[Row], list[Path]]:
+    """The cells and the pictures. `logged_to` is the run whose wandb run gets them."""
+    with taking_turns(out / ".lock", f"scoring needles in {out}"):
+        cells = score_all(search, out)
+        with Tracker(logged_to if logged_to and is_writable(logged_to.path) else None) as tracker:
+            return cells, publish(search, cells, out, tracker)
 
 
 def score_all(search: Search, out: Path) -> list[Row]:

@@ -93,11 +93,20 @@ class RunConfig(Settings):
             config = cls(**settings)
         if config.optimizer.only_new and not config.init_from:
             raise UserError("optimizer.only_new=true needs init_from=, or every parameter is new")
-        if config.data.max_tokens is None and any(source.source == "hub" for source in config.data.sources()):
-            # Written into the run's config, so that a resume with more steps still reads the same data.
-            budget = config.run_tokens + (config.data.seq_len + 1) * len(config.data.sources())
-            return config.model_copy(update={"data": config.data.model_copy(update={"max_tokens": budget})})
+        if config.data.max_tokens is None and config.hub_budget:
+            # Written into the run's config, because the order of the batches depends on it.
+            return config.with_budget(config.hub_budget)
         return config
+
+    def with_budget(self, max_tokens: int) -> Self:
+        return self.model_copy(update={"data": self.data.model_copy(update={"max_tokens": max_tokens})})
+
+    @property
+    def hub_budget(self) -> int | None:
+        """The tokens that the run needs so as to repeat none. None if it streams nothing."""
+        sources = self.data.sources()
+        streams = any(source.source == "hub" for source in sources)
+        return self.run_tokens + (self.data.seq_len + 1) * len(sources) if streams else None
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

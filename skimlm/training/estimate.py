@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from skimlm.data.forecast import forecast_stores, tokens_per_char
+from skimlm.data.forecast import tokens_per_char
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.hardware import memory_size
 from skimlm.terminal import duration, size
@@ -52,7 +52,6 @@ def estimate(
             f"about {duration(seconds)}: {last - first_step:,} steps of {measured.step_seconds:.3g} s, "
             f"{duration(validating)} to validate and {duration(compiling)} to warm up",
         ),
-        *(("store", line) for line in forecast_stores(config.data, tokenizer)),
         ("saving", f"up to {size(totals.checkpoint_bytes)}: {kept} checkpoints of {size(measured.checkpoint_bytes)}"),
     ]
     return rows, totals

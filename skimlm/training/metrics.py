@@ -1,6 +1,7 @@
 """A row of metrics for every step: to `metrics.jsonl`, wandb and the progress bar."""
 
 import math
+import re
 import sys
 import time
 
@@ -96,9 +97,10 @@ class Metrics:
         if "val/loss" in last:
             if math.isfinite(last["val/loss"]):
                 self.validation_losses[last["step"]] = last["val/loss"]
+            by_source = ", ".join(f"{x:.4f}" for key, x in last.items() if re.fullmatch(r"val/source_\d+/loss", key))
             self.say(
                 f"step {last['step']}: validation loss {last['val/loss']:.4f}, "
-                f"{last['val/bits_per_byte']:.3f} bits per byte"
+                f"{last['val/bits_per_byte']:.3f} bits per byte" + (by_source and f"; by source {by_source}")
             )
         if self.nonfinite_steps >= MAX_NONFINITE_STEPS:
             raise self.diverged()

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 from skimlm.checkpoint import Checkpoint, checkpoint_path, find_checkpoint, newest_checkpoint, run_of, saved_steps
 from skimlm.errors import UserError
-from skimlm.paths import check_destination, lock, unused
-from skimlm.run_folder import RunFolder
+from skimlm.paths import check_destination, is_writable, lock, unused
+from skimlm.run_folder import RUN_FILES, RunFolder
 from skimlm.settings import assign, differences, flatten
 from skimlm.trained import Trained
 from skimlm.training.config import RunConfig
@@ -29,7 +29,6 @@ FIXED_ON_RESUME = (
     "optimizer.only_new",
     "init_from",
 )
-RUN_FILES = ("checkpoints", "metrics.jsonl", "run.json", "validation.txt", "loss.png", "needle")
 CHOSEN_FOLDER = "SKIMLM_RUN_DIR"  # tells the other ranks, which Lightning starts with the same arguments
 
 
@@ -49,13 +48,14 @@ class Plan:
     def claim(self) -> None:
         """Make the folder this process's, and bring its files to the step that training starts from."""
         folder, step = self.folder, self.first_step
+        check_destination(folder.path, "run_dir")
         if self.held is None:
             self.held = _lock(folder)
             if folder.config_file.exists():
                 raise UserError(f"another process has just started a run in {folder.path}: choose another run_dir")
         for damaged in (checkpoint_path(folder.path, later) for later in saved_steps(folder.path) if later > step):
             damaged.rename(unused(damaged.with_suffix(".damaged")))
-        for leftover in (folder.path / "checkpoints").glob(".*.partial"):
+        for leftover in [*folder.path.glob(".*.partial"), *folder.path.glob("checkpoints/.*.partial")]:
             leftover.unlink()
         folder.write_config(self.config.plain())
         folder.write_metrics([row for row in (self.parent or folder).read_metrics() if row["step"] <= step])
@@ -85,21 +85,25 @@ def plan_run(config: RunConfig, run_dir: Path | None) -> Plan:
 def plan_resume(source: Path, overrides: Mapping[str, Any], run_dir: Path | None) -> Plan:
     """Continue in place. From any checkpoint but a run's newest, branch into a new folder and leave the run alone."""
     home, run_dir = run_of(source), run_dir or _chosen_folder()
+    in_place = home is not None and (run_dir is None or run_dir.resolve() == home.resolve())
+    # The lock comes first, or a process that is still stopping could save after we have read.
+    held = _lock(RunFolder(home)) if home and in_place else None
     checkpoint = find_checkpoint(source)
-    step = checkpoint.global_step
-    if home and (run_dir is None or run_dir.resolve() == home.resolve()):
-        held = _lock(folder := RunFolder(home))
+    step, saved = checkpoint.global_step, RunConfig.parse(checkpoint.config)
+    if home and in_place:
+        folder = RunFolder(home)
         if source.is_dir() or step == max(saved_steps(home), default=step):
             # An earlier resume may have changed settings, and been killed before it saved.
             pending = {key: new for key, (_, new) in differences(checkpoint.config, folder.read_config()).items()}
-            return Plan(_apply(checkpoint, pending | dict(overrides)), folder, checkpoint, held=held)
+            config = _apply(checkpoint, _overridden(saved, pending), overrides)
+            return Plan(config, folder, checkpoint, held=held)
         if held:
             held.close()
         if run_dir:
             raise UserError(
                 f"{home} has checkpoints after step {step}, which would be overwritten: set another run_dir"
             )
-    config = _apply(checkpoint, overrides)
+    config = _apply(checkpoint, saved, overrides)
     name = home.resolve() if home else Path("runs", config.attention_name)
     plan = _enter(config, run_dir or unused(name.with_name(f"{name.name}-from-{step}")))
     if plan.checkpoint is None:
@@ -107,8 +111,8 @@ def plan_resume(source: Path, overrides: Mapping[str, Any], run_dir: Path | None
     return plan
 
 
-def _apply(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> RunConfig:
-    settings = RunConfig.parse(checkpoint.config).plain()
+def _overridden(config: RunConfig, overrides: Mapping[str, Any]) -> RunConfig:
+    settings = config.plain()
     saved = flatten(settings)
     for key, value in overrides.items():
         if key.startswith(FIXED_ON_RESUME) and saved.get(key) != value:
@@ -116,11 +120,18 @@ def _apply(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> RunConfig:
                 f"{key} cannot change on resume, from {saved.get(key)} to {value}: drop it, or use init_from="
             )
         assign(settings, key, value)
-    config = RunConfig.parse(settings)
+    return RunConfig.parse(settings)
+
+
+def _apply(checkpoint: Checkpoint, before: RunConfig, overrides: Mapping[str, Any]) -> RunConfig:
+    config = _overridden(before, overrides)
+    if config.hub_budget and before.data.max_tokens == before.hub_budget and "data.max_tokens" not in overrides:
+        # The budget was ours and not the user's, so it grows with the run.
+        config = config.with_budget(max(config.hub_budget, checkpoint.config["data"]["max_tokens"] or 0))
     step, last = checkpoint.global_step, config.trainer.max_steps
     if last < step:
         raise UserError(f"trainer.max_steps={last} lies before step {step}: raise it")
-    if last == step != saved["trainer.max_steps"]:
+    if last == step != checkpoint.config["trainer"]["max_steps"]:
         raise UserError(f"trainer.max_steps={last} leaves no step in which to finish the run: raise it")
     return config
 
@@ -130,7 +141,8 @@ def _enter(config: RunConfig, path: Path) -> Plan:
     if not folder.config_file.exists():
         check_destination(path, "run_dir", RUN_FILES if is_first_process() else ())
         return Plan(config, folder)
-    changed = [item for item in differences(folder.read_config(), config.plain()).items() if not _is_grid(item[0])]
+    earlier = RunConfig.parse(folder.read_config()).plain()
+    changed = [item for item in differences(earlier, config.plain()).items() if not _is_grid(item[0])]
     if changed and not _failed_at_start(folder):
         key, (old, new) = changed[0]
         raise UserError(f"{path} holds a run with {key}={old}, not {new}: choose another run_dir, or use resume={path}")
@@ -150,7 +162,7 @@ def _failed_at_start(folder: RunFolder) -> bool:
 
 
 def _lock(folder: RunFolder) -> BinaryIO | None:
-    if not is_first_process():
+    if not is_first_process() or not is_writable(folder.path):  # which `claim` will say, if it is ever written to
         return None
     if (held := lock(folder.path / ".lock", wait=False)) is None:
         raise UserError(f"another process is training in {folder.path}: wait for it, stop it, or set another run_dir")

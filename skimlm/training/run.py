@@ -9,14 +9,11 @@ from contextlib import closing
 
 from skimlm.checkpoint import checkpoint_path
 from skimlm.data.batches import TrainingBatches
-from skimlm.data.forecast import tokens_to_store
-from skimlm.data.mixture import Mixture
-from skimlm.data.tokenizer import Tokenizer
+from skimlm.data.forecast import forecast_stores, tokens_to_store
 from skimlm.errors import UserError
 from skimlm.hardware import provenance, reset_peak_memory
 from skimlm.model.work import parameters_in_use, training_flops_per_token
 from skimlm.paths import write_text
-from skimlm.settings import differences
 from skimlm.terminal import command_line, table
 from skimlm.tracking import Tracker
 from skimlm.training import ranks, summary, validation
@@ -30,6 +27,7 @@ from skimlm.training.rehearsal import Rehearsal
 from skimlm.training.start import initial_model
 from skimlm.training.state import RunState
 from skimlm.training.stopping import StopRequest
+from skimlm.training.text import RunText, data_rules
 
 DRY_RUN_SECONDS = 3.0  # of timed steps
 LONG_TOKENISING = 1 << 25  # tokens. Before more than these are stored, a step is tried
@@ -48,23 +46,27 @@ def train(plan: Plan, trust_code: bool = False, dry_run: bool = False) -> None:
 
         # Whatever can refuse a setting comes first, and the slow work of tokenising last.
         placement = Placement.of(config)
+        rules = data_rules(plan)
         model, tokenizer, origin = initial_model(plan, trust_code)
+        text = RunText(plan, tokenizer, rules)
         model.check_length(config.data.seq_len)
-        tokenises_long = not dry_run and tokens_to_store(config.data, tokenizer) > LONG_TOKENISING
+        tokenises_long = not dry_run and tokens_to_store(config.data, text.plan_stores()) > LONG_TOKENISING
         os.environ[CHOSEN_FOLDER] = str(plan.folder.path)
         fabric = placement.launch()
         with ranks.failing_together():
+            if ranks.highest(plan.first_step) != plan.first_step:
+                raise UserError("the ranks read different checkpoints, as the run was still saving: start it again")
             model.check_kernels(fabric.device, placement.dtype)
         placement = placement.on(fabric.device, config)
         rehearsal = Rehearsal(fabric, config, model, tokenizer)
         if dry_run:
-            _report_cost(rehearsal, placement, plan)
+            _report_cost(rehearsal, placement, text)
             return
         if ranks.highest(tokenises_long):
             _try_a_step(rehearsal, placement)
         with ranks.failing_together():  # one rank of each node tokenises, and the others then find its store
-            mixture = _open_data(plan, tokenizer) if fabric.local_rank == 0 else None
-        mixture = mixture or _open_data(plan, tokenizer)
+            mixture = text.open() if fabric.local_rank == 0 else None
+        mixture = mixture or text.open()
 
         batches = TrainingBatches(
             mixture.sample, config.data, tokenizer, config.seed, config.trainer.max_steps, placement.micro_batch
@@ -73,7 +75,7 @@ def train(plan: Plan, trust_code: bool = False, dry_run: bool = False) -> None:
         learner = Learner(fabric, placement, config, model)
         if plan.checkpoint:
             learner.optimizer.load_named_state(plan.checkpoint.optimizer_state)
-        run = RunState(config, plan.folder, learner, tokenizer, mixture, batches, plan.first_step)
+        run = RunState(config, plan.folder, learner, tokenizer, mixture, rules, batches, plan.first_step)
         if config.needle.every_n_steps:
             validation.needle_search(run)
         if first:
@@ -83,12 +85,13 @@ def train(plan: Plan, trust_code: bool = False, dry_run: bool = False) -> None:
         _train_and_close(run, started, trust_code)
 
 
-def _report_cost(rehearsal: Rehearsal, wanted: Placement, plan: Plan) -> None:
-    measured = rehearsal.first_that_fits(wanted, DRY_RUN_SECONDS)
+def _report_cost(rehearsal: Rehearsal, wanted: Placement, text: RunText) -> None:
+    plan, measured = text.plan, rehearsal.first_that_fits(wanted, DRY_RUN_SECONDS)
     if not rehearsal.fabric.is_global_zero:
         return
     costs, totals = estimate(measured, plan.config, rehearsal.tokenizer, plan.first_step)
-    print(table([*summary.setup(plan.config, rehearsal.model, measured.placement), *costs], text_columns=2))
+    stores = [("store", line) for line in forecast_stores(plan.config.data, text.plan_stores)]
+    print(table([*summary.setup(plan.config, rehearsal.model, measured.placement), *costs, *stores], text_columns=2))
     if changes := measured.placement.settings_changed_from(wanted, plan.config):
         print(f"\nA step does not fit in memory as it is set. Add {changes}: the figures above are for that.")
     print(
@@ -104,15 +107,6 @@ def _try_a_step(rehearsal: Rehearsal, wanted: Placement) -> None:
     if changes := rehearsal.first_that_fits(wanted, 0).placement.settings_changed_from(wanted, rehearsal.config):
         raise UserError(f"out of memory: a step does not fit as it is set, but it does with {changes}")
     gc.collect()
-
-
-def _open_data(plan: Plan, tokenizer: Tokenizer) -> Mixture:
-    mixture, checkpoint = Mixture(plan.config.data, tokenizer), plan.checkpoint
-    if checkpoint and checkpoint.data_fingerprint != mixture.fingerprint:
-        changed = [key for key in differences(checkpoint.config, plan.config.plain()) if key.startswith("data.")]
-        cause = f"{', '.join(changed)} would change the data" if changed else f"{', '.join(mixture.names)} has changed"
-        raise UserError(f"{cause} since step {checkpoint.global_step}: resume on the same text, or start a new run")
-    return mixture
 
 
 def _describe_run(run: RunState, plan: Plan) -> None:

@@ -2,7 +2,7 @@
 
 import os
 
-from skimlm.checkpoint import Checkpoint, checkpoint_path, saved_steps
+from skimlm.checkpoint import Checkpoint, checkpoint_path, ended_a_run, saved_steps
 from skimlm.training import sharding
 from skimlm.training.metrics import Metrics
 from skimlm.training.state import RunState
@@ -28,10 +28,12 @@ def save(run: RunState, metrics: Metrics) -> None:
         data_fingerprint=run.mixture.fingerprint,
         wandb_run_id=folder.read_about()["wandb_run_id"],
         frozen=[name for name, p in model.named_parameters() if not p.requires_grad],
+        data_rules=run.data_rules,
+        earlier_budgets=run.mixture.earlier_budgets,
     ).save(checkpoint_path(folder.path, run.step))
 
     steps, losses = saved_steps(folder.path), metrics.validation_losses
     best = min((step for step in steps if step in losses), key=losses.__getitem__, default=None)
     for step in steps[: -run.config.checkpoint.keep]:
-        if step != best:
+        if step != best and not ended_a_run(checkpoint_path(folder.path, step)):
             checkpoint_path(folder.path, step).unlink()

@@ -20,7 +20,7 @@ from skimlm.model.decoder import Decoder
 from skimlm.model.work import parameters_in_use
 from skimlm.training.config import RunConfig
 from skimlm.training.estimate import TOTALS_FILE, Totals
-from skimlm.training.stopping import STOP_SIGNALS
+from skimlm.training.stopping import stop_signals
 
 
 def checked_models(configs: dict[str, RunConfig], trust_code: bool) -> dict[str, Decoder]:
@@ -66,7 +66,7 @@ def train_apart(overrides: list[str], variables: dict[str, str] | None = None) -
         received.append(number)
         process.send_signal(number)
 
-    previous = {number: signal.signal(number, pass_on) for number in (*STOP_SIGNALS, signal.SIGHUP)}
+    previous = {number: signal.signal(number, pass_on) for number in stop_signals()}
     code = process.wait()
     for number, handler in previous.items():
         signal.signal(number, handler)

@@ -51,6 +51,8 @@ def initial_model(plan: Plan, trust_code: bool) -> tuple[Decoder, Tokenizer, lis
     """Also returns lines for the run's summary."""
     config, lines, frozen = plan.config, [], []
     if plan.checkpoint:
+        if plan.checkpoint.optimizer_state == {}:
+            raise UserError("this checkpoint has no optimizer state, so its run cannot go on: use init_from= instead")
         saved = Trained.of(plan.checkpoint, trust_code)
         model = saved.build(config.backend)
         tokenizer = saved.tokenizer

@@ -17,6 +17,7 @@ class RunState:
     learner: Learner
     tokenizer: Tokenizer
     mixture: Mixture
+    data_rules: int
     batches: TrainingBatches
     step: int  # optimizer steps finished. It is the only position that a checkpoint holds
 

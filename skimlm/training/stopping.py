@@ -6,13 +6,18 @@ from types import FrameType
 
 from skimlm.training import ranks
 
-STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2  # SLURM warns with one of the last two
 OUT_OF_TIME = 124  # as `timeout` exits
+
+
+def stop_signals() -> list[signal.Signals]:
+    """SLURM warns with SIGUSR1 or SIGUSR2. Under `nohup`, a hang-up stays ignored."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, *hang_up]
 
 
 def ignore_stop_signals(worker: int) -> None:
     """For loader workers. A scheduler signals every process of a job, and the step in progress needs its batches."""
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -23,7 +28,7 @@ class StopRequest:
         self.deadline = started + 60 * minutes if minutes else float("inf")
         self.exit_code = 0  # what all ranks agreed on
         self.signalled = 0
-        self._previous = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        self._previous = {number: signal.getsignal(number) for number in stop_signals()}
 
     def agree(self) -> bool:
         """Whether any rank should stop. All of them must call this at the same step."""
@@ -36,7 +41,7 @@ class StopRequest:
         return "the time limit" if self.exit_code == OUT_OF_TIME else signal.Signals(self.exit_code - 128).name
 
     def __enter__(self) -> "StopRequest":
-        for number in STOP_SIGNALS:
+        for number in self._previous:
             signal.signal(number, self._note)
         return self
 

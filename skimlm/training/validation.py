@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from itertools import islice
 from statistics import fmean
 
+import numpy as np
 import torch
 
 from skimlm.data.batches import Batch, validation_batches
-from skimlm.evaluation.loss import mean_gates, validation_metrics, validation_sums
+from skimlm.evaluation.loss import mean_gates, utf8_bytes, validation_metrics, validation_sums
 from skimlm.evaluation.needle import Search
 from skimlm.evaluation.needle_report import publish
 from skimlm.evaluation.subject import Subject
@@ -23,19 +24,31 @@ def validate(run: RunState) -> Row:
     data, learner = run.config.data, run.learner
     separator = run.tokenizer.separator_id
 
-    def batches() -> Iterator[Batch]:
+    def batches(tokens: np.ndarray) -> Iterator[Batch]:
         ends = separator if data.mask_documents else None
-        return validation_batches(run.mixture.validation, data.seq_len, learner.placement.micro_batch, ends)
+        return validation_batches(tokens, data.seq_len, learner.placement.micro_batch, ends)
 
+    parts, rank, ranks = run.mixture.validation_parts, learner.fabric.global_rank, learner.fabric.world_size
     with learner.evaluating():
-        mine = _share(batches(), learner.fabric.global_rank, learner.fabric.world_size)
-        sums = validation_sums(learner.model, mine, data.seq_len, separator)
-        gates = mean_gates(learner.model, next(batches()))
-    sums = learner.fabric.strategy.all_reduce(sums, reduce_op="sum")
+        mine = [
+            validation_sums(learner.model, _share(batches(x.tokens), rank, ranks), data.seq_len, separator)
+            for x in parts
+        ]
+        gates = mean_gates(learner.model, next(batches(run.mixture.validation)))
+    sums = learner.fabric.strategy.all_reduce(torch.stack(mine), reduce_op="sum").cpu()
+
+    # Each source counts by its weight in the mix, however much validation text it could spare.
+    targets = sums[:, 0].sum(1)
+    scales = torch.tensor([part.weight for part in parts], dtype=torch.float64) * targets.sum() / targets
+    weighted = (sums * scales[:, None, None]).sum(0)
+    text_bytes = sum(scale * utf8_bytes(part.texts) for scale, part in zip(scales.tolist(), parts, strict=True))
     if run.is_first_rank:
-        by_position = {"step": run.step, "targets": sums[0].tolist(), "nats": sums[1].tolist()}
+        by_position = {"step": run.step, "targets": weighted[0].tolist(), "nats": weighted[1].tolist()}
         write_text(run.folder.positions_file, json.dumps(by_position))
-    return validation_metrics(sums, run.mixture.validation_texts) | gates
+    row = validation_metrics(weighted, text_bytes)
+    for index, part in enumerate(parts if len(parts) > 1 else []):
+        row |= validation_metrics(sums[index], utf8_bytes(part.texts), f"val/source_{index}")
+    return row | gates
 
 
 def _share(batches: Iterator[Batch], rank: int, ranks: int) -> Iterator[Batch]:

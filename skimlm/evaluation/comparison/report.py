@@ -31,9 +31,9 @@ def compare(runs: list[Run], grid_changes: dict[str, Any], loading: dict[str, An
     first = best[0].runs[0]
     length, haystack = first.config["data"]["seq_len"], first.folder.read_validation()
     grid = Grid(**Grid.settings_of(first.config) | grid_changes).with_lengths_for(length)
-    for run in (run for entry in best for run in entry.runs):
+    for index, run in enumerate(run for entry in best for run in entry.runs):
         print(f"Evaluating {run.folder.path}", flush=True)
-        run.evaluate(grid, haystack, loading, length)
+        run.evaluate(grid, haystack, loading, length, out / "needle" / f"{index}-{run.folder.path.resolve().name}")
 
     tables = {"summary": findings.summary(best), "runs": findings.every_run(entries, best), **_long_tables(best)}
     for name, rows in tables.items():

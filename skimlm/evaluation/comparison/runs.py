@@ -18,13 +18,13 @@ from skimlm.errors import UserError
 from skimlm.evaluation.grid import Grid
 from skimlm.evaluation.loading import Loading
 from skimlm.evaluation.needle import Search
-from skimlm.evaluation.needle_report import publish, score_all
+from skimlm.evaluation.needle_report import evaluate
 from skimlm.evaluation.subject import Subject
 from skimlm.model.decoder import Decoder
 from skimlm.model.generation import prefill, stream
+from skimlm.paths import is_writable
 from skimlm.run_folder import Row, RunFolder, read_json
 from skimlm.settings import attention_name, flatten
-from skimlm.tracking import Tracker
 
 DECODE_STEPS, MOST_REPLIES, DECODE_SECONDS = 32, 16, 1.0
 # These change how a run is watched or placed, and not what it learns.
@@ -77,12 +77,11 @@ class Run:
         saved = read_json(self.folder.positions_file)
         return saved["targets"], saved["nats"]
 
-    def evaluate(self, grid: Grid, haystack: str, loading: dict[str, Any], decode_length: int) -> None:
+    def evaluate(self, grid: Grid, haystack: str, loading: dict[str, Any], decode_length: int, spare: Path) -> None:
+        """The needle results go into the run's folder, or into `spare` if that is read-only."""
         subject = Subject.load(Loading(checkpoint=str(self.folder.path), **loading))
         search, out = Search(subject, grid, haystack), self.folder.path / "needle"
-        self.cells = score_all(search, out)
-        with Tracker(self.folder) as tracker:
-            publish(search, self.cells, out, tracker)
+        self.cells, _ = evaluate(search, out if is_writable(out) else spare, self.folder)
 
         model, prompt = subject.model, stretch(search.haystack, 0, decode_length).tolist()
         with torch.inference_mode():
