@@ -5,6 +5,7 @@ defaults:
 checkpoint: ???  # a run folder, a checkpoint file, an export or a hub name
 prompt: ""  # taken as typed
 prompts: "[]"  # several, as a JSON or YAML list: prompts='["def ","class "]'
+chat: false  # take each prompt as a user's message, through the tokenizer's chat template, and print only the reply
 batch_tokens: 65536  # the most in one batch of prompts, with their padding and new tokens
 max_new_tokens: 256
 temperature: 0.8  # 0 is greedy

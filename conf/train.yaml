@@ -36,7 +36,7 @@ data:
   path: null  # data=files: a file, a folder, a pattern, or a list of them. data=hub: a data set's name
   name: null  # the hub data set's config
   split: train
-  column: text
+  column: text  # or a nested one, as in doc.text. A column of role/content messages is a chat; `messages` is found by itself
   format: null  # text, json, jsonl, csv, parquet or arrow; default: by each file's suffix
   encoding: utf-8
   quoted: true  # false for CSV and TSV files in which a quotation mark is an ordinary character

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
+from skimlm.data.conversation import Conversation
 from skimlm.data.formats import Text
 
 PIECE_CHARS = 1 << 16
@@ -55,9 +56,12 @@ def batched(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 def documents(texts: Iterable[Text], min_chars: int, counts: Counts) -> Iterator[Document]:
     for text in texts:
         counts.documents += 1
-        if isinstance(text, str) and "\r" in text:
-            text = text.replace("\r\n", "\n").replace("\r", "\n")  # as reading a file does
-        rest = _pieces([text] if isinstance(text, str) else text or [])
+        if isinstance(text, Conversation):  # it is never cut or changed
+            rest: Iterator[str] = iter([text] if text else [])
+        elif isinstance(text, str):
+            rest = _pieces([text.replace("\r\n", "\n").replace("\r", "\n")])  # as reading a file does
+        else:
+            rest = _pieces(text or [])
         head, size, blank = [], 0, True
         for piece in rest:
             head.append(piece)

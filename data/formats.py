@@ -1,4 +1,5 @@
 """Reading one file. Each reader yields a *text* for each document: a string, a stream of them, or None if empty.
+A conversation is a kind of string.
 
 `datasets` retypes cells (`007`, `NA`, dates), ignores brackets in names and hides the line of an error, so only
 its own folders go through it.
@@ -11,7 +12,7 @@ import json
 import lzma
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
@@ -19,6 +20,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from skimlm.data.config import Format, Source
+from skimlm.data.conversation import Conversation
 from skimlm.errors import UserError, first_line
 from skimlm.settings import flatten
 
@@ -136,12 +138,17 @@ def _without_nuls(path: Path, parts: Iterable[str] | TextIO) -> Iterator[str]:
         yield part
 
 
-def find_column(names: Iterable[str], column: str, where: object) -> str | None:
-    """The name that is `column`, ignoring case and spaces unless that makes it ambiguous."""
+def find_column(names: Collection[str], column: str, where: object) -> str | None:
+    """The name that is `column`, ignoring case and spaces unless that makes it ambiguous.
+
+    Where there is no `text`, `messages` stands in for it.
+    """
     alike = [name for name in names if name.strip().casefold() == column.casefold()]
     exact = [name for name in alike if name == column]
     if len(exact or alike) > 1:
         raise UserError(f"{where} has several columns named {alike}: rename one, or give the exact data.column")
+    if not alike and column == "text":
+        return find_column(names, "messages", where)
     return next(iter(exact or alike), None)
 
 
@@ -212,6 +219,8 @@ def _json_records(path: Path, value: Any, column: str) -> list[Any]:
         return value if isinstance(value, list) else [value]
     if (key := find_column(value, column, path)) is not None:
         cells = value[key]
+        if isinstance(cells, list) and cells and isinstance(cells[0], dict) and "role" in cells[0]:
+            return [value]  # one conversation
         return list(cells.values()) if isinstance(cells, dict) else cells if isinstance(cells, list) else [cells]
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return [dict(zip(value["columns"], row, strict=False)) for row in value["data"]]
@@ -245,6 +254,8 @@ def _read_records(path: object, records: Iterator[tuple[str, Any]], column: str)
             value = None if key is None else value[key]
         if count == RECORDS_BEFORE_GIVING_UP and names and column not in names:
             raise _no_column(list(names), column, path)
+        if isinstance(value, list):
+            value = Conversation.read(value, f"{path}, {place},")
         if value is not None and not isinstance(value, str):
             inside = f", as in data.column={column}.{next(iter(value), 'text')}" if isinstance(value, dict) else ""
             raise UserError(f"{path}, {place}, holds a {type(value).__name__} instead of text: set data.column{inside}")
@@ -284,7 +295,8 @@ def _read_csv(path: Path, lines: Iterator[str], source: Source) -> Iterator[Text
     if (found := _find_header(path, lines, source.column)) is None:
         return
     skipped, delimiter, header = found
-    if (name := find_column(header, source.column, path)) is None:
+    name = find_column(header, source.column, path)
+    if name is None or name.strip().casefold() != source.column.casefold():  # a cell cannot hold messages
         raise _no_column(header, source.column, path)
     index = header.index(name)
     rows = csv.reader(

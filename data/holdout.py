@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from skimlm.data.conversation import Conversation
 from skimlm.data.documents import Piece
 from skimlm.data.leaks import PASSAGE, squeezed
 
@@ -40,7 +41,7 @@ def draw(pieces: Iterable[Piece], wanted_chars: int, share: int = SHARE) -> list
     texts, end = list[str](), None
     for excerpt in sorted(chosen, key=lambda excerpt: excerpt.start):
         continues = excerpt.start == end and not excerpt.starts_document
-        texts.append((texts.pop() if continues else "") + excerpt.text)
+        texts.append(texts.pop() + excerpt.text if continues else excerpt.text)
         end = excerpt.start + len(excerpt.text)
     return texts
 
@@ -72,6 +73,9 @@ def _pool(pieces: Iterable[Piece], wanted_chars: int) -> list[Excerpt]:
 
 def _cut(piece: str, size: int) -> Iterator[str]:
     """Into parts of about `size` characters, at the end of a line or a word. Up to twice that stays whole."""
+    if len(piece) <= 2 * size or isinstance(piece, Conversation):
+        yield piece
+        return
     start = 0
     while len(piece) - start > 2 * size:
         span = start + size // 2, start + size
@@ -83,6 +87,8 @@ def _cut(piece: str, size: int) -> Iterator[str]:
 
 def _start_of(text: str, chars: int) -> str:
     """Never so little that a copy of it would go unnoticed."""
+    if isinstance(text, Conversation):
+        return text
     while chars < len(text) and len(squeezed(text[:chars])) < PASSAGE:
         chars += 8
     return text[:chars]

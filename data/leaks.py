@@ -1,6 +1,7 @@
 """Taking the validation text, and every copy of it, out of the training text.
 
-Texts are compared without their white space. A *passage* is `PASSAGE` characters of what is left.
+Texts are compared without their white space. A *passage* is `PASSAGE` characters of what is left. In a conversation,
+passages are looked for in the replies alone, because no loss is taken on the rest.
 """
 
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,7 @@ from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
+from skimlm.data.conversation import Conversation, Span, scored_text
 from skimlm.data.documents import Counts, Piece, batched
 
 PASSAGE = 72  # about 90 characters of English, with their spaces
@@ -69,27 +71,30 @@ class _Runs:
 
 class LeakFilter:
     def __init__(self, validation_texts: list[str]) -> None:
-        joined = BETWEEN_TEXTS.join(map(squeezed, validation_texts))
+        joined = BETWEEN_TEXTS.join(squeezed(scored_text(text)) for text in validation_texts)
         self._anchors, self._passages = _Runs(joined, ANCHOR), _Runs(joined, PASSAGE)
-        self._short_documents = {"".join(text.split()) for text in validation_texts if len(squeezed(text)) < PASSAGE}
+        self._short_documents = {
+            "".join(text.split()) for text in validation_texts if len(squeezed(scored_text(text))) < PASSAGE
+        }
 
     def clean(self, pieces: Iterable[Piece], counts: Counts) -> Iterator[Piece]:
-        """What is left of each piece, in order. The text on both sides of a passage is joined."""
+        """What is left of each piece, in order."""
         starts_pending = counted = False
-        for (text, starts_document), kept in self._with_what_is_kept(pieces):
+        for (text, starts_document), spans in self._with_leaks(pieces):
             if starts_document:
                 starts_pending, counted = True, False
-            if kept != text:
-                counts.removed_chars += len(text) - len(kept)
+            kept, removed = _without(text, spans) if spans else (text, 0)
+            if removed:
+                counts.removed_chars += removed
                 counts.held_out += not counted
                 counted = True
             if kept:
                 yield Piece(kept, starts_pending)
                 starts_pending = False
 
-    def _with_what_is_kept(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, str]]:
+    def _with_leaks(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, list[Span]]]:
         """A passage may run on from one piece into the next, so each batch is searched with its neighbours' ends."""
-        batches = ((batch, [squeezed(piece.text) for piece in batch]) for batch in chain(batched(pieces), [[]]))
+        batches = ((batch, [squeezed(scored_text(x.text)) for x in batch]) for batch in chain(batched(pieces), [[]]))
         before = b""
         for (batch, letters), (_, next_letters) in pairwise(batches):
             text = b"".join([before, *letters, b"".join(next_letters)[:PASSAGE]])
@@ -98,11 +103,11 @@ class LeakFilter:
             touched = np.diff(leaked.searchsorted(edges)).tolist()
             for piece, (begin, end), count in zip(batch, pairwise(edges), touched, strict=True):
                 if end - begin < PASSAGE and "".join(piece.text.split()) in self._short_documents:
-                    yield piece, ""
+                    yield piece, [(0, len(piece.text))]
                 elif count:
-                    yield piece, _without(piece.text, leaked[leaked.searchsorted(begin) :][:count] - begin)
+                    yield piece, _spans(scored_text(piece.text), leaked[leaked.searchsorted(begin) :][:count] - begin)
                 else:
-                    yield piece, piece.text
+                    yield piece, []
             before = text[: edges[-1]][-PASSAGE:]
 
     def _leaked(self, text: bytes) -> np.ndarray:
@@ -115,10 +120,18 @@ class LeakFilter:
         return np.repeat(starts - lengths.cumsum() + lengths, lengths) + np.arange(lengths.sum())
 
 
-def _without(text: str, letters: np.ndarray) -> str:
-    """Drops these of its letters, counted without white space, and the white space between neighbours among them."""
+def _spans(text: str, letters: np.ndarray) -> list[Span]:
+    """Where runs of these letters, which are counted without white space, lie in the text."""
     places = np.flatnonzero(_folded(text) != ord(SPACE))
     breaks = np.flatnonzero(np.diff(letters) > 1)
     firsts, lasts = places[letters[np.r_[0, breaks + 1]]], places[letters[np.r_[breaks, -1]]]
-    kept = "".join(text[begin:end] for begin, end in zip([0, *lasts + 1], [*firsts, len(text)], strict=True))
-    return "" if kept.isspace() else kept
+    return list(zip(firsts.tolist(), (lasts + 1).tolist(), strict=True))
+
+
+def _without(text: str, spans: list[Span]) -> tuple[str, int]:
+    """What is left, and how many characters went. Plain text is joined, and a reply stays whole but is not trained."""
+    scored, edges = scored_text(text), [0, *chain.from_iterable(spans), len(text)]
+    kept = "".join(scored[begin:end] for begin, end in zip(edges[::2], edges[1::2], strict=True))
+    if not kept.strip():
+        return "", len(text)
+    return Conversation(text.messages, spans) if isinstance(text, Conversation) else kept, len(scored) - len(kept)

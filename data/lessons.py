@@ -47,6 +47,7 @@ class Lessons:
             length = longest if rng.random() < FULL_LENGTH_SHARE else rng.randint(shortest, longest)
             edges.append(min(edges[-1] + length, self.seq_len))
         boundaries[:] = False
+        weights[:] = weights.min()  # conversations serve only as a haystack, as their replies will have moved
         boundaries[[edge for edge in edges[1:] if edge < self.seq_len]] = longest < self.seq_len
         for begin, end in pairwise(edges):
             task = rng.choice(self.config.tasks)

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from skimlm.data.config import DataConfig
+from skimlm.data.conversation import scored_text
 from skimlm.data.order import Order
+from skimlm.data.rows import ChatRows, Row, TextRows
 from skimlm.data.store import StorePlan, open_store, plan_stores
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
@@ -20,9 +22,9 @@ EarlierBudget = tuple[int, int]  # a step, and the `data.max_tokens` that held u
 
 
 class ValidationPart(NamedTuple):
-    tokens: np.ndarray
-    texts: list[str]
+    rows: list[Row]
     weight: float  # in the validation loss
+    text_bytes: int | None  # of the text that is scored; None if the tokenizer loses some of it
 
 
 class Mixture:
@@ -33,7 +35,7 @@ class Mixture:
         earlier_budgets: Sequence[EarlierBudget] = (),
         plans: list[StorePlan] | None = None,
     ) -> None:
-        self.config, self.earlier_budgets = config, list(earlier_budgets)
+        self.config, self.tokenizer, self.earlier_budgets = config, tokenizer, list(earlier_budgets)
         self._turns, self.shares = config.turns(), config.shares()
         # Each source's turns are spread evenly, so that every batch has nearly the weights asked for.
         self._pattern = sorted(
@@ -42,8 +44,13 @@ class Mixture:
         self.names = [source.title for source in config.sources()]
         budgets = config.token_budgets(config.max_tokens)
         self.stores = list(map(open_store, plans or plan_stores(config, tokenizer), budgets))
-        for name, store, share in zip(self.names, self.stores, self.shares, strict=True):
-            if len(store.train) <= (needed := math.ceil(config.batch_size * share) * config.seq_len):
+        self._rows = [self._rows_of(store.train, store.train_marks, store.whole) for store in self.stores]
+        self.packed = config.mask_documents or any(isinstance(rows, ChatRows) for rows in self._rows)
+        for name, store, rows, share in zip(self.names, self.stores, self._rows, self.shares, strict=True):
+            needed = math.ceil(config.batch_size * share) * config.seq_len
+            if rows.count_within(len(store.train)) * config.seq_len < needed:
+                if isinstance(rows, ChatRows) and len(store.train) > 2 * needed:
+                    raise UserError(f"the replies in {name} begin after data.seq_len={config.seq_len} tokens: raise it")
                 repeats = store.counts.removed_chars > 2 * sum(map(len, store.validation_texts))
                 raise UserError(
                     f"{name} gives {len(store.train):,} training tokens, and one batch needs {needed + 1:,}: "
@@ -54,12 +61,30 @@ class Mixture:
         self.validation = np.concatenate([store.validation for store in self.stores])
         self.validation_texts = [text for store in self.stores for text in store.validation_texts]
 
-    @property
+    @cached_property
     def validation_parts(self) -> list[ValidationPart]:
         """Each source weighs in the validation loss as it does in the training loss."""
         return [
-            ValidationPart(x.validation, x.validation_texts, w) for x, w in zip(self.stores, self.shares, strict=True)
+            self._validation_part(store.validation, store.validation_marks, store.validation_texts, share)
+            for store, share in zip(self.stores, self.shares, strict=True)
         ]
+
+    def _validation_part(
+        self, tokens: np.ndarray, marks: np.ndarray | None, texts: list[str], weight: float
+    ) -> ValidationPart:
+        rows = list(self._rows_of(tokens, marks, whole=True).every_row())
+        if not rows:
+            raise UserError(f"every held-out reply begins after data.seq_len={self.config.seq_len} tokens: raise it")
+        kept = self.tokenizer.keeps(list(map(scored_text, texts)))
+        if marks is not None:  # what a row had no room for is not scored
+            texts = [self.tokenizer.decode(row.tokens[1:][row.weights > 0]) for row in rows]
+        # Bytes are counted in the text itself, because tokens that split a character would miscount them.
+        return ValidationPart(rows, weight, sum(len(text.encode()) for text in texts) if kept else None)
+
+    def _rows_of(self, tokens: np.ndarray, marks: np.ndarray | None, whole: bool) -> TextRows | ChatRows:
+        if marks is None:
+            return TextRows(tokens, self.config.seq_len, self.tokenizer, self.config.mask_documents)
+        return ChatRows(tokens, marks, self.config.seq_len, self.tokenizer, whole)
 
     @cached_property
     def validation_excerpt(self) -> str:
@@ -67,20 +92,26 @@ class Mixture:
         every = math.ceil(sum(map(len, self.validation_texts)) / EXCERPT_CHARS)
         return "\n\n".join(self.validation_texts[::every])[:EXCERPT_CHARS]
 
-    def sample(self, seed: int, index: int) -> np.ndarray:
-        """`seq_len + 1` tokens."""
+    def sample(self, seed: int, index: int) -> Row:
         period, place = divmod(index, len(self._pattern))
         _, source, turn = self._pattern[place]
-        start = self._orders[source].stretch(seed, period * self._turns[source] + turn) * self.config.seq_len
-        return self.stores[source].train[start : start + self.config.seq_len + 1]
+        return self._rows[source][self._orders[source].stretch(seed, period * self._turns[source] + turn)]
 
     def describe(self, run_tokens: int | None = None) -> list[str]:
         lines = []
         for index, (name, store, share) in enumerate(zip(self.names, self.stores, self.shares, strict=True)):
             line = f"{name}{f' (source {index}, {share:.0%})' if len(self.stores) > 1 else ''}: {store.describe()}"
-            if run_tokens and (passes := run_tokens * share / len(store.train)) > 1.005:
+            rows, tokens = self._rows[index], len(store.train)
+            if isinstance(rows, ChatRows):
+                tokens = rows.count_within(tokens) * self.config.seq_len  # with their padding
+                line += f"; {rows.cut_conversations:,} conversations are longer than data.seq_len, and lose their ends"
+            if run_tokens and (passes := run_tokens * share / tokens) > 1.005:
                 line += f"; the run REPEATS it, in {passes:,.2f} passes"
             lines.append(line)
+        if any(part.text_bytes is None for part in self.validation_parts):
+            lines.append(
+                "the tokenizer LOSES TEXT in a round trip, so bits per byte would flatter it and are not given"
+            )
         return lines
 
     @cached_property
@@ -110,5 +141,5 @@ class Mixture:
 
         steps = [0, *(step for step, _ in self.earlier_budgets)]
         budgets = [*(budget for _, budget in self.earlier_budgets), self.config.max_tokens]
-        stretches = [(self._lengths_within(budget)[source] - 1) // self.config.seq_len for budget in budgets]
+        stretches = [self._rows[source].count_within(self._lengths_within(budget)[source]) for budget in budgets]
         return Order(source, list(zip(map(draws_before, steps), stretches, strict=True)))

@@ -8,6 +8,7 @@ import string
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 import numpy as np
@@ -84,17 +85,19 @@ class Writer:
     def __init__(self, tokenizer: Tokenizer, wording: Wording) -> None:
         self.tokenizer, self.wording = tokenizer, wording
         self.filler = np.array(tokenizer.encode(FILLER * 8))
-        self._opening, self._turn = [], []
+        self._opening, self._turn, self._reply_continues = list(tokenizer.start_ids), [], True
+        self._encode = partial(tokenizer.encode, continuing=True)
         if wording == "natural":
             before, after = tokenizer.chat_frame()
             self._opening = before + tokenizer.encode(INSTRUCTION)
-            self._turn = after or tokenizer.encode("\nAnswer:\n")
+            self._turn = after or self._encode("\nAnswer:\n")
+            self._reply_continues = not after or tokenizer.decode(after)[-1:].isspace()  # else it wants a space
 
     def write(
         self, puzzle: Puzzle, haystack: np.ndarray, depths: Sequence[float], length: int, as_prompt: bool
     ) -> Episode:
         """Exactly `length` tokens. A prompt asks one question, and its answer comes on top of the length."""
-        encode = self.tokenizer.encode
+        encode = self._encode
         facts = [[encode(part) for part in self._fact(*fact)] for fact in puzzle.facts]
         # An unordered answer is taught, and its probability taken, in the order of the text.
         place = {value: depth for (_, value), depth in zip(puzzle.facts, depths, strict=False)}
@@ -127,7 +130,7 @@ class Writer:
         return f"\nThe secret code of {key} is", f" {value}", ".\n"
 
     def _ask(self, question: Question, place: dict[str, float]) -> tuple[list[int], list[int], list[int]]:
-        encode, keys = self.tokenizer.encode, question.keys
+        encode, keys = self._encode, question.keys
         values = question.values if question.ordered else sorted(question.values, key=place.__getitem__)
         if self.wording == "compact":
             answer = [token for value in values for token in (*encode(","), *encode(value))][len(encode(",")) :]
@@ -136,7 +139,8 @@ class Writer:
         subject = f"secret code{'s' if len(values) > 1 else ''} of {' and '.join(keys)}"
         subject = subject if question.ordered else f"three {subject}"
         verb = "are" if len(values) > 1 else "is"
-        ids = encode(f"\n\nQuestion: What {verb} the {subject}?") + self._turn + encode(f"The {subject} {verb}")
+        ids = encode(f"\n\nQuestion: What {verb} the {subject}?") + self._turn
+        ids += self.tokenizer.encode(f"The {subject} {verb}", self._reply_continues)
         return ids, encode(f" {', '.join(values)}"), encode(".")
 
 

@@ -1,7 +1,8 @@
 """The token store: a source tokenised once, into a file that is memory-mapped for training.
 
-A store's folder holds `train.bin`, `validation.json` and `progress.json`. Only the tokens that `progress.json`
-counts are real, so a build can stop at any moment, and a later one continues it or extends it to a larger budget.
+A store's folder holds `train.bin`, `validation.json` and `progress.json`. One of conversations also has
+`marks.bin`, a byte for each token. Only the tokens that `progress.json` counts are real, so a build can stop at any
+moment, and a later one continues it or extends it to a larger budget.
 """
 
 import hashlib
@@ -19,8 +20,10 @@ import numpy as np
 
 from skimlm.data import holdout
 from skimlm.data.config import DataConfig, Source
+from skimlm.data.conversation import Conversation
 from skimlm.data.documents import Counts, Piece, batched, pieces_of
 from skimlm.data.leaks import LeakFilter
+from skimlm.data.rows import ENDS_CONVERSATION, TRAINED
 from skimlm.data.sources import Corpus, open_corpora
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
@@ -29,6 +32,7 @@ from skimlm.terminal import progress_bar
 
 STORE_VERSION = 2
 SAVE_SECONDS = 5.0
+CHARS_PER_SPECIAL = 1000  # text that spells special tokens more often than this is probably a rendered chat
 
 
 @dataclass
@@ -76,6 +80,9 @@ class Store:
     validation_texts: list[str]
     counts: Counts
     notes: list[str]
+    whole: bool  # it has all of its source's text
+    train_marks: np.ndarray | None  # of conversations
+    validation_marks: np.ndarray | None
 
     def describe(self) -> str:
         counts = self.counts
@@ -121,7 +128,9 @@ def plan_stores(config: DataConfig, tokenizer: Tokenizer) -> list[StorePlan]:
 
 def _validation_texts(file: Path, source: Source, corpus: Corpus, separate: Corpus | None) -> list[str]:
     if file.exists():
-        return json.loads(file.read_bytes())["texts"]
+        return [
+            text if isinstance(text, str) else Conversation(text) for text in json.loads(file.read_bytes())["texts"]
+        ]
     counts, drawn_from = Counts(), separate or corpus
     with progress_bar("choosing validation text", 1) as bar:
 
@@ -136,7 +145,7 @@ def _validation_texts(file: Path, source: Source, corpus: Corpus, separate: Corp
             f"{source.validation or source.title} has too little text to validate on ({counts.documents} documents, "
             f"{counts.empty} empty, {counts.short} under data.min_document_chars): add text, or check data.column"
         )
-    write_text(file, json.dumps({"texts": texts}))
+    write_text(file, json.dumps({"texts": [getattr(text, "messages", text) for text in texts]}))
     return texts
 
 
@@ -150,8 +159,25 @@ def open_store(plan: StorePlan, max_tokens: int | None) -> Store:
     progress, texts = plan.progress(), plan.validation_texts()
     count = min(progress.tokens, max_tokens or progress.tokens)
     train = np.memmap(folder / "train.bin", dtype, "r", shape=count) if count else np.empty(0, dtype)
-    validation = _encode([Piece(text, True) for text in texts], plan.tokenizer, dtype)
-    return Store(folder, train, validation, texts, Counts(**progress.counts), plan.corpus.notes)
+    chats = isinstance(texts[0], Conversation)
+    validation, validation_marks = _encode([Piece(text, True) for text in texts], plan, chats)
+    notes = list(plan.corpus.notes)
+    if not chats and CHARS_PER_SPECIAL * sum(map(plan.tokenizer.count_spelled_specials, texts)) > sum(map(len, texts)):
+        notes.append(
+            "it is FULL OF SPECIAL TOKENS, which are trained as plain characters: if these are chats, give them as "
+            "a `messages` column of role and content, and they go through the chat template"
+        )
+    return Store(
+        folder=folder,
+        train=train,
+        validation=validation,
+        validation_texts=texts,
+        counts=Counts(**progress.counts),
+        notes=notes,
+        whole=progress.finished and count == progress.tokens,
+        train_marks=np.memmap(folder / "marks.bin", np.uint8, "r", shape=count) if chats and count else None,
+        validation_marks=validation_marks if chats else None,
+    )
 
 
 def _build(plan: StorePlan, max_tokens: int | None) -> None:
@@ -159,7 +185,7 @@ def _build(plan: StorePlan, max_tokens: int | None) -> None:
     progress, counts = plan.progress(), Counts()
     if progress.covers(max_tokens):
         return
-    plan.validation_texts()
+    chats = isinstance(plan.validation_texts()[0], Conversation)
     pieces = plan.training_pieces(counts)
     if _checksum(islice(pieces, progress.pieces), 0) != progress.checksum:
         raise UserError(
@@ -168,21 +194,25 @@ def _build(plan: StorePlan, max_tokens: int | None) -> None:
 
     with (
         (folder / "train.bin").open("ab") as file,
+        (folder / "marks.bin").open("ab") as marks_file,
         progress_bar("tokenising", 1) as bar,
     ):
 
         def save() -> float:
-            file.flush()
-            os.fsync(file.fileno())
+            for written in (file, marks_file):
+                written.flush()
+                os.fsync(written.fileno())
             write_text(folder / "progress.json", json.dumps(asdict(progress)))
             return time.monotonic()
 
         file.truncate(progress.tokens * dtype.itemsize)
+        marks_file.truncate(progress.tokens * chats)
         saved_at = save()
         try:
             for batch in batched(pieces):
-                tokens = _encode(batch, plan.tokenizer, dtype)
+                tokens, marks = _encode(batch, plan, chats)
                 file.write(tokens.data)
+                marks_file.write(marks.data)
                 progress = Progress(
                     progress.tokens + len(tokens),
                     progress.pieces + len(batch),
@@ -207,8 +237,21 @@ def _checksum(pieces: Iterable[Piece], checksum: int) -> int:
     return checksum
 
 
-def _encode(pieces: list[Piece], tokenizer: Tokenizer, dtype: np.dtype) -> np.ndarray:
-    separator, parts = np.array([tokenizer.separator_id], dtype), []
-    for (_, starts_document), tokens in zip(pieces, tokenizer.encode_batch([text for text, _ in pieces]), strict=True):
-        parts += [separator, tokens] if starts_document else [tokens]
-    return np.concatenate(parts, dtype=dtype, casting="unsafe")
+def _encode(pieces: list[Piece], plan: StorePlan, chats: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Tokens, and for conversations their marks."""
+    tokenizer, texts = plan.tokenizer, [piece.text for piece in pieces]
+    conversations = [text for text in texts if isinstance(text, Conversation)]
+    if len(conversations) != chats * len(texts):
+        raise UserError(f"{plan.source.title} has both conversations and plain text: give each its entry in data.mix")
+    parts, marks = [], [np.empty(0, np.uint8)]
+    if chats:
+        for tokens, trained in tokenizer.chat.encode_batch(conversations):
+            parts.append(tokens)
+            marks.append(trained * np.uint8(TRAINED))
+            marks[-1][-1] |= ENDS_CONVERSATION
+    else:
+        start = np.array(tokenizer.document_start, plan.dtype)
+        encoded = tokenizer.encode_batch(texts, [not piece.starts_document for piece in pieces])
+        for piece, tokens in zip(pieces, encoded, strict=True):
+            parts += [start, tokens] if piece.starts_document else [tokens]
+    return np.concatenate(parts, dtype=plan.dtype, casting="unsafe"), np.concatenate(marks)

@@ -36,6 +36,8 @@ def build_model(
     kinds = [_factory(config, kind or chosen, trust_code) for kind in pattern]
     if len(kinds) > config.layers:
         raise UserError(f"pattern has {len(kinds)} entries, but model.layers={config.layers}: shorten it")
+    if config.vocab_size and config.vocab_size < vocab_size:
+        raise UserError(f"model.vocab_size={config.vocab_size} is below the tokenizer's {vocab_size:,}: raise it")
     with explaining_settings("attention"):
         return Decoder(
             config, config.vocab_size or vocab_size, lambda layer: kinds[layer % len(kinds)](), backend, seed

@@ -73,8 +73,10 @@ class Decoder(nn.Module):
         boundaries: Tensor | None = None,
         cache: Cache | None = None,
         insights: dict[Attention, Insight] | None = None,
+        embeddings: Tensor | None = None,  # in place of those of the ids
     ) -> Tensor:
-        context, x = self.context(ids, boundaries, cache, insights), self.embedding(ids)
+        context = self.context(ids, boundaries, cache, insights)
+        x = self.embedding(ids) if embeddings is None else embeddings
         for index, layer in enumerate(self.layers):
             if self.recompute and self.training and not cache:
                 x = checkpoint(layer, x, context, Buffers(), use_reentrant=False)

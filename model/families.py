@@ -36,9 +36,15 @@ READ_ELSEWHERE = {
 HARMLESS = re.compile(
     r"_.*|.*_token_id|.*_version|architectures|model_type|(torch_)?dtype|initializer_range|use_cache|pretraining_tp|"
     r"attention_dropout|is_llama_config|transformers\.js_config|use_sliding_window|max_window_layers|unsloth_fixed|"
-    r"id2label|label2id|problem_type|output_attentions|output_hidden_states|return_dict|max_length|max_sequence_length"
+    r"id2label|label2id|problem_type|output_attentions|output_hidden_states|return_dict|max_length|max_sequence_length|"
+    # transformers 4 may write out every setting that any model has.
+    r"torchscript|use_bfloat16|tf_legacy_loss|chunk_size_feed_forward|is_decoder|tie_encoder_decoder|finetuning_task|"
+    r"task_specific_params|tokenizer_class|prefix|min_length|do_sample|early_stopping|num_beams|num_beam_groups|"
+    r"temperature|top_[kp]|typical_p|.*_penalty|.*no_repeat_ngram_size|bad_words_ids|num_return_sequences|"
+    r"output_scores|return_dict_in_generate|remove_invalid_values|.*suppress_tokens|gradient_checkpointing"
 )
 ONLY_AS = {"hidden_act": "silu", "rope_interleaved": False, "use_mrope": False, "partial_rotary_factor": 1}
+ONLY_AS |= {"pruned_heads": {}, "is_encoder_decoder": False, "add_cross_attention": False}
 LAYER_NAMES = {
     "attention_norm": "input_layernorm",
     "attention.q.proj": "self_attn.q_proj",

@@ -1,7 +1,7 @@
 """Decoding through the cache."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Annotated
 
@@ -87,9 +87,10 @@ def stream(
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     sampling: Sampling | None = None,
-    stop_id: int | None = None,
+    stop_id: int | Collection[int] | None = None,
 ) -> Iterator[list[int | None]]:
-    """Yield the next token of every prompt, or None for those that have reached `stop_id`."""
+    """Yield the next token of every prompt, or None for those that have reached `stop_id`, or one of several."""
+    stops = {stop_id} if isinstance(stop_id, int) else set(stop_id or ())
     sampling = sampling or Sampling()
     length = max(map(len, prompts), default=0) + max_new_tokens
     model.check_length(length - 1)
@@ -101,7 +102,7 @@ def stream(
     for step in range(max_new_tokens):
         picked = sampling.pick(logits, generator)
         tokens = picked.tolist()
-        stopped = [done or token == stop_id for done, token in zip(stopped, tokens, strict=True)]
+        stopped = [done or token in stops for done, token in zip(stopped, tokens, strict=True)]
         if all(stopped):
             return
         yield [None if done else token for done, token in zip(stopped, tokens, strict=True)]
@@ -114,7 +115,7 @@ def generate(
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     sampling: Sampling | None = None,
-    stop_id: int | None = None,
+    stop_id: int | Collection[int] | None = None,
 ) -> list[list[int]]:
     """The new tokens of each prompt, without `stop_id`."""
     steps = list(stream(model, prompts, max_new_tokens, sampling, stop_id))

@@ -27,6 +27,7 @@ from skimlm.terminal import RowPrinter
 class Request(Loading):
     prompt: str
     prompts: list[str]
+    chat: bool
     max_new_tokens: PositiveInt
     batch_tokens: PositiveInt
 
@@ -83,12 +84,16 @@ def generate_command(settings: dict[str, Any]) -> None:
 
     sampling, subject = Sampling(**settings), Subject.load(request)
     model, tokenizer = subject.model, subject.tokenizer
-    prompts = [[tokenizer.separator_id, *tokenizer.encode(text)] for text in request.prompts or [request.prompt]]
+    prompts = [
+        tokenizer.chat.prompt([{"role": "user", "content": text}]) if request.chat else tokenizer.prompt(text)
+        for text in request.prompts or [request.prompt]
+    ]
     count, seconds = 0, 0.0
     for index, batch in enumerate(batches(prompts, request.max_new_tokens, request.batch_tokens)):
-        printer, previous = RowPrinter(batch, tokenizer.decode, follows=index > 0), None
+        shown = [[] if request.chat else prompt for prompt in batch]
+        printer, previous = RowPrinter(shown, tokenizer.decode, follows=index > 0), None
         reseeded = sampling.model_copy(update={"seed": sampling.seed + index})  # or equal prompts would repeat
-        for tokens in stream(model, batch, request.max_new_tokens, reseeded, tokenizer.separator_id):
+        for tokens in stream(model, batch, request.max_new_tokens, reseeded, tokenizer.stop_ids):
             printer.add(tokens)
             now = time.perf_counter()
             if previous:  # the first token's time is the prefill's

@@ -50,13 +50,13 @@ def harness_command(settings: dict[str, Any]) -> None:
     from lm_eval.tasks import TaskManager
     from lm_eval.utils import make_table
 
-    from skimlm.export import as_transformers
+    from skimlm.export import as_transformers, prompting_tokenizer
 
     manager = TaskManager(include_path=request.include_path and str(user_path(request.include_path)))
     if unknown := set(request.tasks) - set(manager.all_tasks):
         raise UserError(f"lm-eval has no task {min(unknown)}: check its spelling, or set include_path")
     limits = dict(batch_size=request.batch_size, max_length=request.max_length or subject.training_length)
-    model = HFLM(as_transformers(subject), backend="causal", tokenizer=subject.tokenizer.to_transformers(), **limits)
+    model = HFLM(as_transformers(subject), backend="causal", tokenizer=prompting_tokenizer(subject.tokenizer), **limits)
     try:
         results = simple_evaluate(
             model, tasks=request.tasks, num_fewshot=request.num_fewshot, limit=request.limit, task_manager=manager

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from skimlm.errors import UserError, first_line, is_out_of_memory
+from skimlm.origin import Origin
 from skimlm.paths import replacing
 
 FORMAT_VERSION = 2
@@ -32,6 +33,7 @@ class Checkpoint:
     data_fingerprint: str
     wandb_run_id: str
     frozen: list[str]  # parameters that the run does not train
+    origin: Origin
     data_rules: int
     earlier_budgets: list[tuple[int, int]]  # each a step, and the `data.max_tokens` that held until then
 

@@ -1,5 +1,7 @@
 """Handing a model to transformers. A dense one becomes a Llama or a Qwen, which loads without skimlm."""
 
+import copy
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -7,10 +9,12 @@ from typing import Any
 
 import torch
 
+from skimlm.data.tokenizer import Tokenizer
 from skimlm.evaluation.subject import Subject
 from skimlm.model import families
 from skimlm.model.attention.dense import Dense
 from skimlm.model.decoder import Decoder
+from skimlm.model_card import model_card
 
 
 def as_plain_transformers(model: Decoder, length: int) -> Any | None:
@@ -28,6 +32,8 @@ def as_plain_transformers(model: Decoder, length: int) -> Any | None:
 
 
 def as_transformers(subject: Subject) -> Any:
+    import transformers
+
     model, end = subject.model, subject.tokenizer.separator_id
     if (theirs := as_plain_transformers(model, subject.training_length)) is None:
         from skimlm.hf import SkimlmConfig, SkimlmForCausalLM
@@ -41,11 +47,23 @@ def as_transformers(subject: Subject) -> Any:
         with torch.device("meta"):
             theirs = SkimlmForCausalLM(SkimlmConfig(**settings))
         theirs.decoder = model
-    for config in (theirs.config, theirs.generation_config):
-        config.bos_token_id = subject.tokenizer.to_transformers().bos_token_id
-        config.eos_token_id = end
-    theirs.generation_config.pad_token_id = end
+    ours = dict(bos_token_id=subject.tokenizer.to_transformers().bos_token_id, eos_token_id=end)
+    theirs.config.update(subject.origin.get("token_ids", ours))
+    generation = subject.origin.get("generation", ours | {"pad_token_id": end})
+    theirs.generation_config = transformers.GenerationConfig(**{"eos_token_id": end} | generation)
     return theirs.eval()
+
+
+def prompting_tokenizer(tokenizer: Tokenizer) -> Any:
+    """For callers that add to a text after they have encoded it: it starts a text as usual, and never ends one."""
+    from tokenizers.processors import TemplateProcessing
+
+    theirs = copy.deepcopy(tokenizer.to_transformers())
+    if hasattr(theirs, "backend_tokenizer"):
+        start = [(f"start{place}", index) for place, index in enumerate(tokenizer.start_ids)]
+        template = " ".join([*(name for name, _ in start), "$A"])
+        theirs.backend_tokenizer.post_processor = TemplateProcessing(single=template, special_tokens=start)
+    return theirs
 
 
 def export(subject: Subject, out: Path) -> str:
@@ -54,9 +72,41 @@ def export(subject: Subject, out: Path) -> str:
     out.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}-", dir=out.parent))
     try:
-        theirs.save_pretrained(scratch / "export")
-        subject.tokenizer.to_transformers().save_pretrained(scratch / "export")
-        (scratch / "export").rename(out)
+        folder, tokenizer = scratch / "export", copy.deepcopy(subject.tokenizer.to_transformers())
+        tokenizer.model_max_length = max(tokenizer.model_max_length, subject.training_length)
+        _save_with_its_generation_config(theirs, folder)
+        tokenizer.save_pretrained(folder)
+        _make_readable_by_transformers_4(folder, tokenizer)
+        (folder / "README.md").write_text(model_card(subject, theirs.config.model_type, out.name), "utf-8")
+        for weights in folder.glob("*.safetensors"):  # their library lets nobody else read them
+            shutil.copymode(folder / "README.md", weights)
+        folder.rename(out)
     finally:
         shutil.rmtree(scratch)
     return theirs.config.model_type
+
+
+def _save_with_its_generation_config(theirs: Any, folder: Path) -> None:
+    """transformers loads some that it refuses to save, such as a temperature without sampling."""
+    generation, theirs.generation_config = theirs.generation_config, type(theirs.generation_config)()
+    theirs.save_pretrained(folder)
+    generation.to_json_file(folder / "generation_config.json")
+
+
+def _make_readable_by_transformers_4(folder: Path, tokenizer: Any) -> None:
+    """Many serving tools still pin it. It reads other keys, and where they are missing it silently takes defaults."""
+    config = json.loads((folder / "config.json").read_bytes())
+    if rope := dict(config.get("rope_parameters") or {}):
+        config["rope_theta"] = rope.pop("rope_theta")
+        config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    config["torch_dtype"] = config["dtype"]
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+    settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if hasattr(tokenizer, "backend_tokenizer"):
+        # Only this class takes tokenizer.json as it is, in both versions.
+        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+        settings["add_prefix_space"] = getattr(tokenizer.backend_tokenizer.pre_tokenizer, "add_prefix_space", False)
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))

@@ -1,26 +1,32 @@
 """All that is needed to open and continue what release 0.1.0 wrote.
 
 A run that it began keeps its own tokens and validation text to the end. So this module holds that release's way of
-finding and reading files and of holding text out, faults included. Nothing else uses them.
+finding and reading files, of tokenising and of holding text out, faults included.
+Nothing else uses them.
 """
 
+import copy
 import hashlib
 import json
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from skimlm.data import formats
 from skimlm.data.config import DataConfig, Source
+from skimlm.data.conversation import Conversation
 from skimlm.data.documents import Counts, Document, Piece, documents
 from skimlm.data.files import NOT_CONTENT, expand, is_saved_dataset, walk
 from skimlm.data.mixture import EXCERPT_CHARS, Mixture, ValidationPart
 from skimlm.data.sources import Corpus, Files, Hub, open_corpora
 from skimlm.data.store import StorePlan, reading_settings, store_folder
-from skimlm.data.tokenizer import Tokenizer
+from skimlm.data.tokenizer import Tokenizer, TransformersTokenizer
 from skimlm.errors import UserError
 from skimlm.paths import write_text
 from skimlm.run_folder import is_run_output
@@ -33,14 +39,54 @@ POOL_LIMIT = 1 << 28  # characters read in search of enough documents to choose 
 
 def upgrade_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
     """From format version 1."""
-    return content | {"data_rules": RELEASED_DATA_RULES, "earlier_budgets": []}
+    return content | {"data_rules": RELEASED_DATA_RULES, "earlier_budgets": [], "origin": {}}
+
+
+class ReleasedTokenizer(TransformersTokenizer):
+    """It starts no text with a BOS, takes every piece of text for a start, and lets text reach a special piece."""
+
+    @property
+    def start_ids(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._rules.encode()).hexdigest()
+
+    def _fast(self) -> Any:
+        return self._own
+
+    def encode_batch(self, texts: Sequence[str], continuing: Sequence[bool] = ()) -> list[np.ndarray]:
+        return super().encode_batch(texts)
+
+    def prompt(self, text: str) -> list[int]:
+        return [self.separator_id, *self.encode(text)]
+
+    def chat_frame(self) -> tuple[list[int], list[int]]:
+        return current_tokenizer(self).chat_frame()
+
+
+def released_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
+    return _as(ReleasedTokenizer, tokenizer)
+
+
+def current_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
+    return _as(TransformersTokenizer, tokenizer)
+
+
+def _as(kind: type[TransformersTokenizer], tokenizer: Tokenizer) -> Tokenizer:
+    if not isinstance(tokenizer, TransformersTokenizer):
+        return tokenizer
+    changed = copy.copy(tokenizer)
+    changed.__class__ = kind
+    return changed
 
 
 class ReleasedMixture(Mixture):
-    @property
+    @cached_property
     def validation_parts(self) -> list[ValidationPart]:
         """One loss over all the sources' text."""
-        return [ValidationPart(self.validation, self.validation_texts, 1.0)]
+        return [self._validation_part(self.validation, None, self.validation_texts, 1.0)]
 
     @property
     def validation_excerpt(self) -> str:
@@ -97,7 +143,8 @@ def _written_since(file: Path, root: Path, run: Path | None) -> bool:
 def _read_file(path: Path, raw: Any, source: Source) -> Iterator[formats.Text]:
     """A file with no known suffix was prose whatever it held, and a JSON object gave its text and not its records."""
     kind = source.format or (formats.format_of(path, project_files_as_text=False) or "text")
-    return formats.read_file(path, raw, source.model_copy(update={"format": kind}), refuse_titled_records=False)
+    texts = formats.read_file(path, raw, source.model_copy(update={"format": kind}), refuse_titled_records=False)
+    return (None if isinstance(text, Conversation) else text for text in texts)
 
 
 @dataclass

@@ -12,13 +12,14 @@ from skimlm.errors import UserError, first_line
 from skimlm.model import families
 from skimlm.model.build import build_model
 from skimlm.model.config import ModelConfig
+from skimlm.origin import Origin
 from skimlm.settings import explaining_settings
 
 
 def read_pretrained(
     name: str, trust_code: bool
-) -> tuple[ModelConfig, dict[str, Any], dict[str, Tensor], Tokenizer, int]:
-    """Its shape, attention, weights under our names, tokenizer and training length."""
+) -> tuple[ModelConfig, dict[str, Any], dict[str, Tensor], Tokenizer, Origin]:
+    """Its shape, attention, weights under our names, tokenizer and the rest."""
     import transformers
 
     if not sys.stderr.isatty():
@@ -39,7 +40,7 @@ def read_pretrained(
     read = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     with explaining_settings(name):
         if family == "skimlm":
-            config, attention = ModelConfig(**read.shape), read.attention
+            config, attention = read.decoder_shape(), read.attention
         else:
             config, attention = families.from_their_config(read.to_diff_dict() | _with_defaults(read), name)
     load: Any = transformers.AutoModelForCausalLM.from_pretrained
@@ -59,7 +60,17 @@ def read_pretrained(
     state = {key: state[f"decoder.{key}" if family == "skimlm" else families.their_name(key)] for key in names}
     # transformers leaves the two apart if the file holds different ones, whatever the config says.
     tied = config.tie_embeddings and torch.equal(state["head.weight"], state["embedding.weight"])
-    return config.model_copy(update={"tie_embeddings": tied}), attention, state, tokenizer, read.max_position_embeddings
+    generation = theirs.generation_config.to_diff_dict()
+    origin = Origin(
+        length=read.max_position_embeddings,
+        token_ids={key: getattr(read, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
+        generation={
+            key: x for key, x in generation.items() if key not in ("_from_model_config", "transformers_version")
+        },
+    )
+    if not Path(name).is_dir():
+        origin["name"] = name
+    return config.model_copy(update={"tie_embeddings": tied}), attention, state, tokenizer, origin
 
 
 def _with_defaults(config: Any) -> dict[str, Any]:

@@ -99,7 +99,6 @@ class RowPrinter:
     """Streams a batch of generations one after another: a row waits until those above it have ended."""
 
     RULE = "-" * 40
-    CONTEXT = 8  # tokens decoded again, because how a token reads can depend on the ones before it
 
     def __init__(
         self, prompts: Sequence[Sequence[int]], decode: Callable[[list[int]], str], follows: bool = False
@@ -108,6 +107,7 @@ class RowPrinter:
             print(self.RULE)
         self.rows, self.decode = [list(prompt) for prompt in prompts], decode
         self._row = self._shown = 0
+        self._context = 0  # how a token reads can depend on those before it, so decoding starts again from here
 
     def add(self, tokens: Sequence[int | None]) -> None:
         for row, token in zip(self.rows, tokens, strict=True):
@@ -115,7 +115,8 @@ class RowPrinter:
                 row.append(token)
         while self._row < len(self.rows) and tokens[self._row] is None:
             self._show(final=True)
-            self._row, self._shown = self._row + 1, 0
+            self._row += 1
+            self._shown = self._context = 0
             print(f"\n{self.RULE}" if self._row < len(self.rows) else "", flush=True)
         if self._row < len(self.rows):
             self._show(final=False)
@@ -124,10 +125,12 @@ class RowPrinter:
         self.add([None] * len(self.rows))
 
     def _show(self, final: bool) -> None:
-        row, start = self.rows[self._row], max(self._shown - self.CONTEXT, 0)
+        row, start = self.rows[self._row], self._context
         text = self.decode(row[start:])
         if final or not text.endswith("\ufffd"):  # otherwise a character may be half written
             print(printable(text[len(self.decode(row[start : self._shown])) :]), end="", flush=True)
+            if self.decode(row[self._shown :]):  # after no text at all, a decoder would drop a leading space
+                self._context = self._shown
             self._shown = len(row)
 
 

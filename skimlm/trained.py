@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimlm.checkpoint import Checkpoint, find_checkpoint, run_of
+from skimlm.checkpoint import DATA_RULES, Checkpoint, find_checkpoint, run_of
 from skimlm.conf import attention_settings
 from skimlm.data.sources import builtin_prose
 from skimlm.data.tokenizer import Tokenizer, from_files
 from skimlm.errors import UserError
+from skimlm.migration import released_tokenizer
 from skimlm.model.build import build_model
 from skimlm.model.config import ModelConfig
 from skimlm.model.convert import copy_weights, shapes
 from skimlm.model.decoder import Decoder
+from skimlm.origin import Origin, stop_ids
 from skimlm.paths import user_path
 from skimlm.pretrained import read_pretrained
 from skimlm.run_folder import RunFolder
@@ -33,12 +35,15 @@ class Trained:
     attention: dict[str, Any]
     state: dict[str, Tensor]
     tokenizer: Tokenizer
-    length: int  # that it was trained at
+    origin: Origin
     trust_code: bool = False
     run_config: dict[str, Any] | None = None
     step: int = 0
     folder: RunFolder | None = None
     data_rules: int | None = None
+
+    def __post_init__(self) -> None:
+        self.tokenizer.model_stop_ids = frozenset(stop_ids(self.origin))
 
     @classmethod
     def open(cls, name: str, trust_code: bool = False) -> "Trained":
@@ -56,9 +61,16 @@ class Trained:
         config, tokenizer = checkpoint.config, from_files(checkpoint.tokenizer, trust_code)
         with explaining_settings("model"):
             shape = ModelConfig(**config["model"])
-        saved = shape, config["attention"], checkpoint.state_dict, tokenizer, config["data"]["seq_len"]
+        if checkpoint.data_rules != DATA_RULES and not config["init_from"]:  # it has only ever seen text that way
+            tokenizer = released_tokenizer(tokenizer)
+        saved = shape, config["attention"], checkpoint.state_dict, tokenizer, checkpoint.origin
         folder = RunFolder(home) if home else None
         return cls(*saved, trust_code, config, checkpoint.global_step, folder, checkpoint.data_rules)
+
+    @property
+    def length(self) -> int:
+        """The longest context that it has been trained at."""
+        return max(self.origin.get("length", 0), self.run_config["data"]["seq_len"] if self.run_config else 0)
 
     @property
     def block_sizes(self) -> str:
@@ -81,7 +93,8 @@ class Trained:
     ) -> tuple[Decoder, list[str]]:
         """These weights under another attention or RoPE, and the names of the parameters that are new."""
         model = self._fresh(config, attention, "reference", seed)
-        sample = self.tokenizer.encode(builtin_prose()[: 10 * SAMPLE_TOKENS])[: min(SAMPLE_TOKENS, self.length)]
+        sample = [*self.tokenizer.start_ids, *self.tokenizer.encode(builtin_prose()[: 10 * SAMPLE_TOKENS])]
+        sample = sample[: min(SAMPLE_TOKENS, self.length)]
         new = copy_weights(model, self.build("reference"), torch.tensor([sample]))
         model.backend = backend
         return model, new

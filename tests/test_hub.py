@@ -151,7 +151,7 @@ def test_an_extended_run_goes_on_into_fresh_text(hub, tmp_path, monkeypatch):
     seen, sample = {}, Mixture.sample
 
     def noting(self, seed, index):
-        earlier = {i: sample(self, seed, i).tobytes() for i in range(index + 1)}
+        earlier = {i: sample(self, seed, i).tokens.tobytes() for i in range(index + 1)}
         assert all(seen.setdefault(i, tokens) == tokens for i, tokens in earlier.items())
         return sample(self, seed, index)
 

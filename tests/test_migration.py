@@ -1,5 +1,6 @@
 """A run that release 0.1.0 began goes on with its own tokens and validation text, though its store is gone."""
 
+import hashlib
 import json
 import lzma
 import os
@@ -8,8 +9,10 @@ import shutil
 import pytest
 
 from skimlm.checkpoint import find_checkpoint
-from skimlm.data.tokenizer import ByteTokenizer
-from skimlm.migration import ReleasedMixture, plan_released_stores
+from skimlm.data.batches import TrainingBatches
+from skimlm.data.tokenizer import ByteTokenizer, load_tokenizer
+from skimlm.migration import ReleasedMixture, plan_released_stores, released_tokenizer
+from tests.families import write_family
 from tests.helpers import ROOT, compose, prose, succeeds, write_corpus
 
 V1 = ROOT / "tests/checkpoints/v1"
@@ -24,6 +27,23 @@ RELEASED = {
     "data.path=project/**/*.txt": "90b7a4815e88 'ss oohni nat'",
     "data=hub data.path=splits": "be0673c7bd9f ' aiesss tort'",
 }
+
+
+# The same, and of a batch with a needle lesson, on text that spells special tokens and is tokenised in pieces.
+RELEASED_BY_FAMILY = {
+    "byte-level": "73f3a46ac4ea 1d1b65e397e9",
+    "llama2": "fabc0fb77595 586fb1315542",
+    "unigram": "3fb18d46b92f 773983437e53",
+}
+
+
+def odd_text(folder):
+    (folder / "a.txt").write_text("</s>-<s>-" + prose(30_000).replace(" ", "-"))
+    return data_of("data.path=a.txt data.seq_len=192 data.needles.fraction=0.5 data.mask_documents=true")
+
+
+def digest(batch):
+    return hashlib.sha256(b"".join(x.numpy().tobytes() for x in batch)).hexdigest()[:12]
 
 
 def write_inputs(folder):
@@ -54,7 +74,7 @@ def data_of(settings):
 
 
 def mark_of(mixture):
-    return f"{mixture.fingerprint[:12]} {ByteTokenizer().decode(mixture.sample(3, 3000)[:12])!r}"
+    return f"{mixture.fingerprint[:12]} {ByteTokenizer().decode(mixture.sample(3, 3000).tokens[:12])!r}"
 
 
 @pytest.mark.parametrize("settings", RELEASED)
@@ -68,6 +88,15 @@ def test_the_released_rules_give_the_released_tokens(tmp_path, monkeypatch, sett
         mark_of(ReleasedMixture(data, tokenizer, plans=plan_released_stores(data, tokenizer, own)))
         == RELEASED[settings]
     )
+
+
+@pytest.mark.parametrize("family", RELEASED_BY_FAMILY)
+def test_the_released_tokenizers_give_the_released_tokens(tmp_path, monkeypatch, family):
+    monkeypatch.chdir(tmp_path)
+    data, tokenizer = odd_text(tmp_path), released_tokenizer(load_tokenizer(write_family(tmp_path / "t", family)))
+    mixture = ReleasedMixture(data, tokenizer, plans=plan_released_stores(data, tokenizer, None))
+    batch = TrainingBatches(mixture.sample, mixture.packed, data, tokenizer, 0, 10, 2)[0]
+    assert f"{mixture.fingerprint[:12]} {digest(batch)}" == RELEASED_BY_FAMILY[family]
 
 
 def test_a_released_run_keeps_its_text_through_resumes_and_fine_tuning(tmp_path, monkeypatch):

@@ -89,9 +89,7 @@ def test_an_oracle_scores_everything_and_a_parrot_nothing(task, wording, tokeniz
             assert cell["accuracy"] == 0, name
     for episode, question in grid.problems(task, 500, 0):
         assert question.is_answered_by(tokenizer.decode(episode.ids[500:]))
-        assert tokenizer is BYTES or np.flatnonzero(episode.ids == 0).tolist() == [0] * (wording == "natural"), (
-            "a stray BOS"
-        )
+        assert tokenizer is BYTES or np.flatnonzero(episode.ids == 0).tolist() == [0], "a stray BOS"
 
 
 @each_task

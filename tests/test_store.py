@@ -15,10 +15,11 @@ from hypothesis import strategies as st
 from skimlm.data import documents
 from skimlm.data.batches import TrainingBatches, validation_batches
 from skimlm.data.mixture import Mixture
+from skimlm.data.rows import TextRows
 from skimlm.data.store import open_store, plan_stores
 from skimlm.data.tokenizer import ByteTokenizer, from_files, load_tokenizer
 from skimlm.errors import UserError
-from skimlm.evaluation.loss import utf8_bytes, validation_metrics, validation_sums
+from skimlm.evaluation.loss import validation_metrics, validation_sums
 from skimlm.paths import cache_folder
 from tests.helpers import ROOT, compose, prose, refusal, succeeds, write_corpus, write_tokenizer
 from tests.test_files import source
@@ -96,7 +97,7 @@ def test_an_interrupted_build_continues(corpus, monkeypatch, tmp_path):
     class Counting(ByteTokenizer):
         limit = 50
 
-        def encode_batch(self, texts):
+        def encode_batch(self, texts, continuing=()):
             if len(encoded) > self.limit:
                 raise KeyboardInterrupt
             encoded.extend(texts)
@@ -158,13 +159,15 @@ def test_a_long_document_has_the_tokens_that_it_has_whole(tmp_path):
     tokenizer = load_tokenizer(write_tokenizer(tmp_path / "t"))
     (path := tmp_path / "book.txt").write_text(text := prose(60_000))
     (other := tmp_path / "other.txt").write_text("Something else")
-    assert stored(source(path, validation=str(other)), tokenizer, None).train[1:].tolist() == tokenizer.encode(text)
+    assert stored(source(path, validation=str(other)), tokenizer, None).train[2:].tolist() == tokenizer.encode(text)
 
 
 def test_bits_per_byte_counts_the_texts_own_bytes(tmp_path):
     """A model that is uniform over V tokens spends log2(V) bits on each token of the text."""
     tokenizer = load_tokenizer(write_tokenizer(tmp_path / "t"))
-    found = stored(source(write_corpus(tmp_path / "a.jsonl", [f"漢字🙂 {x}" for x in TEXTS])), tokenizer, None)
+    corpus = write_corpus(tmp_path / "a.jsonl", [f"漢字🙂 {x}" for x in TEXTS])
+    found = Mixture(compose("data=files", f"data.path={corpus}", "data.seq_len=37").data, tokenizer)
+    (part,) = found.validation_parts
 
     class Uniform(torch.nn.Module):
         device = "cpu"
@@ -174,16 +177,16 @@ def test_bits_per_byte_counts_the_texts_own_bytes(tmp_path):
         def hidden_states(self, ids, boundaries):
             return torch.zeros(*ids.shape, 1)
 
-    sums = validation_sums(Uniform(), validation_batches(found.validation, 37, 3, None), 37, tokenizer.separator_id)
+    sums = validation_sums(Uniform(), validation_batches(part.rows, 3, False), 37, tokenizer.framing_ids)
     tokens = sum(len(tokenizer.encode(text)) for text in found.validation_texts)
     bits = tokens * math.log2(len(tokenizer)) / len("".join(found.validation_texts).encode())
     want = {"val/loss": math.log(len(tokenizer)), "val/bits_per_byte": bits}
-    assert validation_metrics(sums, utf8_bytes(found.validation_texts)) == pytest.approx(want)
+    assert validation_metrics(sums, part.text_bytes) == pytest.approx(want)
 
 
 @given(st.integers(2, 300), st.integers(1, 40), st.integers(1, 5))
 def test_validation_counts_each_token_once(count, seq_len, size):
-    batches = list(validation_batches(np.arange(count), seq_len, size, None))
+    batches = list(validation_batches(list(TextRows(np.arange(count), seq_len, BYTES, False).every_row()), size, False))
     assert len({batch.ids.shape for batch in batches}) == 1
     assert torch.cat([batch.targets[batch.weights > 0] for batch in batches]).tolist() == list(range(1, count))
 
@@ -191,9 +194,13 @@ def test_validation_counts_each_token_once(count, seq_len, size):
 def test_each_pass_visits_every_stretch_once_in_a_new_order(corpus):
     mixture = Mixture(compose("data=files", f"data.path={corpus}", "data.seq_len=100").data, BYTES)
     tokens, count = mixture.stores[0].train, (len(mixture.stores[0].train) - 1) // 100
-    passes = [[mixture.sample(0, start + i).tobytes() for i in range(count)] for start in (0, count)]
-    assert sorted(passes[0]) == sorted(passes[1]) == sorted(tokens[i * 100 :][:101].tobytes() for i in range(count))
-    assert passes[0] != passes[1] and passes[0][0] != mixture.sample(1, 0).tobytes()
+    passes = [[mixture.sample(0, start + i).tokens.tobytes() for i in range(count)] for start in (0, count)]
+    assert (
+        sorted(passes[0])
+        == sorted(passes[1])
+        == sorted(tokens[i * 100 :][:101].astype(int).tobytes() for i in range(count))
+    )
+    assert passes[0] != passes[1] and passes[0][0] != mixture.sample(1, 0).tokens.tobytes()
     assert "in 2.00 passes" in mixture.describe(2 * len(tokens))[0]
 
 
@@ -201,7 +208,7 @@ def test_a_mix_follows_its_weights(corpus, tmp_path):
     shouting = write_corpus(tmp_path / "loud.jsonl", [text.upper() for text in TEXTS])
     data = compose("data=files", f"data.mix=[{{path:{corpus},weight:3}},{{path:{shouting}}}]", "data.seq_len=64").data
     mixture = Mixture(data, BYTES)
-    assert sum(BYTES.decode(mixture.sample(0, i)).isupper() for i in range(400)) == 100
+    assert sum(BYTES.decode(mixture.sample(0, i).tokens).isupper() for i in range(400)) == 100
     assert {text.isupper() for text in mixture.validation_texts} == {False, True}
 
 
@@ -209,7 +216,7 @@ def test_a_batch_depends_on_the_seed_and_step_alone(corpus):
     data = compose(
         "data=files", f"data.path={corpus}", "data.seq_len=512", "data.mask_documents=true", "data.needles.fraction=0.5"
     ).data
-    whole, pieces = (TrainingBatches(Mixture(data, BYTES).sample, data, BYTES, 0, 10, size) for size in (8, 2))
+    whole, pieces = (TrainingBatches(Mixture(data, BYTES).sample, True, data, BYTES, 0, 10, size) for size in (8, 2))
     pieces[30]
     for got, want in zip(zip(*(pieces[12 + i] for i in range(4)), strict=True), whole[3], strict=True):
         assert torch.equal(torch.cat(got), want)

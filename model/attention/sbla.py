@@ -20,6 +20,13 @@ from skimlm.settings import Size
 INITIAL_GAIN = 0.1
 
 
+def _matrix(linear: nn.Linear) -> Tensor:
+    """A wrapper, such as LoRA's, adds to what its `weight` does, and so has to be called."""
+    if isinstance(linear, nn.Linear):
+        return linear.weight
+    return linear(torch.eye(linear.in_features, device=linear.weight.device, dtype=linear.weight.dtype)).T
+
+
 class SBLA(Attention):
     @validate_call
     def __init__(
@@ -68,8 +75,8 @@ class SBLA(Attention):
 
     def _far(self, v: Tensor, context: Context, cache: Buffers) -> Tensor:
         # Repeating the heads, `v_to_hidden`, the mean and the latent maps are all linear, so they fold together.
-        to_hidden = self.v_to_hidden.weight.unflatten(1, (self.config.kv_heads, -1, self.config.head_dim)).sum(2)
-        to_q, to_k, to_v = (m.weight @ to_hidden.flatten(1) for m in (self.latent_q, self.latent_k, self.latent_v))
+        to_hidden = _matrix(self.v_to_hidden).unflatten(1, (self.config.kv_heads, -1, self.config.head_dim)).sum(2)
+        to_q, to_k, to_v = (_matrix(m) @ to_hidden.flatten(1) for m in (self.latent_q, self.latent_k, self.latent_v))
 
         def summarise(blocks: Tensor, begins: Tensor) -> Tensor:
             means = blocks.mean(2)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -85,24 +85,21 @@ class _HeadLoss(torch.autograd.Function):
 
 
 @torch.no_grad()
-def validation_sums(model: Decoder, batches: Iterable[Batch], seq_len: int, separator_id: int) -> Tensor:
+def validation_sums(model: Decoder, batches: Iterable[Batch], seq_len: int, framing_ids: Collection[int]) -> Tensor:
     """By position, `[3, seq_len]`: targets, their nats, and the nats of those that are text. Ranks can add theirs."""
     sums = torch.zeros(3, seq_len, dtype=torch.float64, device=model.device)
+    framing = torch.tensor(list(framing_ids), device=model.device)
     for batch in batches:
         batch = batch.to(model.device)
         nats = token_losses(model, batch) * batch.weights
-        sums += torch.stack([batch.weights, nats, nats * (batch.targets != separator_id)]).double().sum(1)
+        sums += torch.stack([batch.weights, nats, nats * ~torch.isin(batch.targets, framing)]).double().sum(1)
     return sums
 
 
-def utf8_bytes(texts: Iterable[str]) -> int:
-    """Counted in the text itself, because tokens that split a character would miscount them."""
-    return sum(len(text.encode()) for text in texts)
-
-
-def validation_metrics(sums: Tensor, text_bytes: float, prefix: str = "val") -> dict[str, float]:
+def validation_metrics(sums: Tensor, text_bytes: float | None, prefix: str = "val") -> dict[str, float | None]:
     targets, nats, text_nats = sums.sum(1).tolist()
-    return {f"{prefix}/loss": nats / targets, f"{prefix}/bits_per_byte": text_nats / math.log(2) / text_bytes}
+    bits_per_byte = text_nats / math.log(2) / text_bytes if text_bytes else None
+    return {f"{prefix}/loss": nats / targets, f"{prefix}/bits_per_byte": bits_per_byte}
 
 
 @torch.no_grad()

@@ -85,7 +85,8 @@ class Search:
         self.haystack = subject.tokenizer.encode_batch([haystack])[0]
         if not haystack.strip() or not len(self.haystack):
             raise UserError("the haystack is empty: name some text with haystack=")
-        self.lengths = sorted(set(grid.with_lengths_for(subject.training_length).lengths or []))
+        usual = subject.config["data"]["seq_len"] if subject.config else subject.training_length
+        self.lengths = sorted(set(grid.with_lengths_for(usual).lengths or []))
         self.depths = sorted(set(grid.depths))
         self.reach = sum(attention.local_reach for attention in subject.model.attentions())
         for task in grid.tasks:

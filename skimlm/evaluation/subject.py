@@ -1,7 +1,7 @@
 """A trained model made ready for use, with what is known about its training."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from skimlm.evaluation.loading import Loading
 from skimlm.hardware import pick_device, pick_dtype
 from skimlm.model.decoder import Decoder
 from skimlm.model.ops.backend import resolve_backend
+from skimlm.origin import Origin
 from skimlm.run_folder import RunFolder
 from skimlm.settings import attention_name
 from skimlm.trained import Trained
@@ -27,6 +28,7 @@ class Subject:
     config: dict[str, Any] | None = None  # of its run, if it has one
     step: int = 0
     folder: RunFolder | None = None
+    origin: Origin = field(default_factory=Origin)
 
     @classmethod
     def load(cls, request: Loading) -> "Subject":
@@ -37,7 +39,14 @@ class Subject:
         dtype = pick_dtype(request.precision, device)
         model.to(device, dtype).eval().check_kernels(device, dtype)
         return cls(
-            model, trained.tokenizer, attention, trained.length, trained.run_config, trained.step, trained.folder
+            model,
+            trained.tokenizer,
+            attention,
+            trained.length,
+            trained.run_config,
+            trained.step,
+            trained.folder,
+            trained.origin,
         )
 
     @property

@@ -98,10 +98,9 @@ class Metrics:
             if math.isfinite(last["val/loss"]):
                 self.validation_losses[last["step"]] = last["val/loss"]
             by_source = ", ".join(f"{x:.4f}" for key, x in last.items() if re.fullmatch(r"val/source_\d+/loss", key))
-            self.say(
-                f"step {last['step']}: validation loss {last['val/loss']:.4f}, "
-                f"{last['val/bits_per_byte']:.3f} bits per byte" + (by_source and f"; by source {by_source}")
-            )
+            bits = f", {last['val/bits_per_byte']:.3f} bits per byte" if last["val/bits_per_byte"] else ""
+            by_source = by_source and f"; by source {by_source}"
+            self.say(f"step {last['step']}: validation loss {last['val/loss']:.4f}{bits}{by_source}")
         if self.nonfinite_steps >= MAX_NONFINITE_STEPS:
             raise self.diverged()
 

@@ -12,6 +12,7 @@ import torch
 from lightning.fabric import Fabric
 
 from skimlm.data.batches import Batch, TrainingBatches
+from skimlm.data.rows import Row
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError, is_out_of_memory
 from skimlm.evaluation.loss import token_losses
@@ -67,7 +68,15 @@ class Rehearsal:
         reset_peak_memory(device)
         learner = Learner(self.fabric, placement, config, copy.deepcopy(self.model))
         steps = config.trainer.max_steps
-        batches = TrainingBatches(self._sample, config.data, self.tokenizer, config.seed, steps, placement.micro_batch)
+        batches = TrainingBatches(
+            self._sample,
+            config.data.mask_documents,
+            config.data,
+            self.tokenizer,
+            config.seed,
+            steps,
+            placement.micro_batch,
+        )
 
         def clock() -> float:
             if device.type == "cuda":
@@ -109,9 +118,8 @@ class Rehearsal:
             checkpoint_bytes=tensor_bytes + sum(map(len, self.tokenizer.files.values())),
         )
 
-    def _sample(self, seed: int, index: int) -> np.ndarray:
-        """With no separator, because one long document is the most work."""
-        tokens = np.random.default_rng([seed, index]).integers(
-            len(self.tokenizer) - 1, size=self.config.data.seq_len + 1
-        )
-        return tokens + (tokens >= self.tokenizer.separator_id)
+    def _sample(self, seed: int, index: int) -> Row:
+        """One long document, which is the most work."""
+        length = self.config.data.seq_len
+        tokens = np.random.default_rng([seed, index]).integers(len(self.tokenizer), size=length + 1)
+        return Row(tokens, np.ones(length), np.zeros(length, bool))

@@ -24,10 +24,10 @@ from skimlm.training.metrics import Metrics
 from skimlm.training.placement import Placement
 from skimlm.training.plan import CHOSEN_FOLDER, Plan, is_first_process
 from skimlm.training.rehearsal import Rehearsal
-from skimlm.training.start import initial_model
+from skimlm.training.start import inherited_origin, initial_model
 from skimlm.training.state import RunState
 from skimlm.training.stopping import StopRequest
-from skimlm.training.text import RunText, data_rules
+from skimlm.training.text import RunText, data_rules, tokenizer_under
 
 DRY_RUN_SECONDS = 3.0  # of timed steps
 LONG_TOKENISING = 1 << 25  # tokens. Before more than these are stored, a step is tried
@@ -46,8 +46,9 @@ def train(plan: Plan, trust_code: bool = False, dry_run: bool = False) -> None:
 
         # Whatever can refuse a setting comes first, and the slow work of tokenising last.
         placement = Placement.of(config)
-        rules = data_rules(plan)
-        model, tokenizer, origin = initial_model(plan, trust_code)
+        rules, origin = data_rules(plan), inherited_origin(plan)
+        model, tokenizer, notes = initial_model(plan, trust_code)
+        tokenizer = tokenizer_under(rules, tokenizer)
         text = RunText(plan, tokenizer, rules)
         model.check_length(config.data.seq_len)
         tokenises_long = not dry_run and tokens_to_store(config.data, text.plan_stores()) > LONG_TOKENISING
@@ -69,19 +70,26 @@ def train(plan: Plan, trust_code: bool = False, dry_run: bool = False) -> None:
         mixture = mixture or text.open()
 
         batches = TrainingBatches(
-            mixture.sample, config.data, tokenizer, config.seed, config.trainer.max_steps, placement.micro_batch
+            mixture.sample,
+            mixture.packed,
+            config.data,
+            tokenizer,
+            config.seed,
+            config.trainer.max_steps,
+            placement.micro_batch,
         )
         reset_peak_memory(fabric.device)
         learner = Learner(fabric, placement, config, model)
         if plan.checkpoint:
             learner.optimizer.load_named_state(plan.checkpoint.optimizer_state)
-        run = RunState(config, plan.folder, learner, tokenizer, mixture, rules, batches, plan.first_step)
+        run = RunState(config, plan.folder, learner, tokenizer, mixture, rules, origin, batches, plan.first_step)
+        data_lines = mixture.describe(config.run_tokens)
         if config.needle.every_n_steps:
             validation.needle_search(run)
         if first:
             plan.claim()
             _describe_run(run, plan)
-            print(summary.opening(run, plan), *origin, sep="\n", flush=True)
+            print(summary.opening(run, plan, data_lines), *notes, sep="\n", flush=True)
         _train_and_close(run, started, trust_code)
 
 

@@ -28,6 +28,7 @@ def save(run: RunState, metrics: Metrics) -> None:
         data_fingerprint=run.mixture.fingerprint,
         wandb_run_id=folder.read_about()["wandb_run_id"],
         frozen=[name for name, p in model.named_parameters() if not p.requires_grad],
+        origin=run.origin,
         data_rules=run.data_rules,
         earlier_budgets=run.mixture.earlier_budgets,
     ).save(checkpoint_path(folder.path, run.step))

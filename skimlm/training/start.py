@@ -9,6 +9,7 @@ from skimlm.data.tokenizer import Tokenizer, load_tokenizer
 from skimlm.errors import UserError
 from skimlm.model.build import build_model
 from skimlm.model.decoder import Decoder
+from skimlm.origin import Origin
 from skimlm.settings import assign, flatten
 from skimlm.trained import Trained
 from skimlm.training.plan import Plan
@@ -45,6 +46,12 @@ def inherit(settings: dict[str, Any], typed: Mapping[str, Any], source: Trained)
         }
     lr = typed.get("optimizer.lr", NEW_PARAMETERS_LR if settings["optimizer"]["only_new"] else FINE_TUNING_LR)
     return settings | {"data": settings["data"] | data, "optimizer": settings["optimizer"] | {"lr": lr}}
+
+
+def inherited_origin(plan: Plan) -> Origin:
+    if plan.checkpoint:
+        return plan.checkpoint.origin
+    return {**plan.source.origin, "length": plan.source.length} if plan.source else {}
 
 
 def initial_model(plan: Plan, trust_code: bool) -> tuple[Decoder, Tokenizer, list[str]]:

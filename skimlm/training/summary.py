@@ -43,10 +43,10 @@ def setup(config: RunConfig, model: Decoder, placement: Placement) -> list[tuple
     ]
 
 
-def opening(run: RunState, plan: Plan) -> str:
+def opening(run: RunState, plan: Plan, data_lines: list[str]) -> str:
     config = run.config
     rows = [("run", str(run.folder.path)), *setup(config, run.learner.model, run.learner.placement)]
-    rows += [("data", line) for line in run.mixture.describe(config.run_tokens)]
+    rows += [("data", line) for line in data_lines]
     if plan.checkpoint:
         changed = differences(plan.checkpoint.config, config.plain())
         changes = "".join(f"; {key} {old} -> {new}" for key, (old, new) in changed.items())

@@ -24,6 +24,10 @@ def data_rules(plan: Plan) -> int:
     return DATA_RULES
 
 
+def tokenizer_under(rules: int, tokenizer: Tokenizer) -> Tokenizer:
+    return migration.current_tokenizer(tokenizer) if rules == DATA_RULES else migration.released_tokenizer(tokenizer)
+
+
 @dataclass(frozen=True)
 class RunText:
     plan: Plan

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from statistics import fmean
 
-import numpy as np
 import torch
 
 from skimlm.data.batches import Batch, validation_batches
-from skimlm.evaluation.loss import mean_gates, utf8_bytes, validation_metrics, validation_sums
+from skimlm.evaluation.loss import mean_gates, validation_metrics, validation_sums
 from skimlm.evaluation.needle import Search
 from skimlm.evaluation.needle_report import publish
 from skimlm.evaluation.subject import Subject
@@ -21,33 +21,27 @@ from skimlm.training.state import RunState
 
 def validate(run: RunState) -> Row:
     """The ranks share the batches, so all of them must call this."""
-    data, learner = run.config.data, run.learner
-    separator = run.tokenizer.separator_id
-
-    def batches(tokens: np.ndarray) -> Iterator[Batch]:
-        ends = separator if data.mask_documents else None
-        return validation_batches(tokens, data.seq_len, learner.placement.micro_batch, ends)
-
-    parts, rank, ranks = run.mixture.validation_parts, learner.fabric.global_rank, learner.fabric.world_size
+    learner, parts, mine = run.learner, run.mixture.validation_parts, []
+    batches = partial(validation_batches, size=learner.placement.micro_batch, packed=run.mixture.packed)
     with learner.evaluating():
-        mine = [
-            validation_sums(learner.model, _share(batches(x.tokens), rank, ranks), data.seq_len, separator)
-            for x in parts
-        ]
-        gates = mean_gates(learner.model, next(batches(run.mixture.validation)))
+        for part in parts:
+            share = _share(batches(part.rows), learner.fabric.global_rank, learner.fabric.world_size)
+            mine.append(validation_sums(learner.model, share, run.config.data.seq_len, run.tokenizer.framing_ids))
+        gates = mean_gates(learner.model, next(batches(parts[0].rows)))
     sums = learner.fabric.strategy.all_reduce(torch.stack(mine), reduce_op="sum").cpu()
 
     # Each source counts by its weight in the mix, however much validation text it could spare.
     targets = sums[:, 0].sum(1)
     scales = torch.tensor([part.weight for part in parts], dtype=torch.float64) * targets.sum() / targets
     weighted = (sums * scales[:, None, None]).sum(0)
-    text_bytes = sum(scale * utf8_bytes(part.texts) for scale, part in zip(scales.tolist(), parts, strict=True))
+    scaled_bytes = [scale * (part.text_bytes or 0) for scale, part in zip(scales.tolist(), parts, strict=True)]
+    text_bytes = sum(scaled_bytes) if all(scaled_bytes) else None
     if run.is_first_rank:
         by_position = {"step": run.step, "targets": weighted[0].tolist(), "nats": weighted[1].tolist()}
         write_text(run.folder.positions_file, json.dumps(by_position))
     row = validation_metrics(weighted, text_bytes)
     for index, part in enumerate(parts if len(parts) > 1 else []):
-        row |= validation_metrics(sums[index], utf8_bytes(part.texts), f"val/source_{index}")
+        row |= validation_metrics(sums[index], part.text_bytes, f"val/source_{index}")
     return row | gates
 
 
@@ -60,9 +54,8 @@ def _share(batches: Iterator[Batch], rank: int, ranks: int) -> Iterator[Batch]:
 def needle_search(run: RunState) -> Search:
     """Raises if the run's grid cannot be evaluated."""
     config = run.config
-    subject = Subject(
-        run.learner.model, run.tokenizer, config.attention, config.data.seq_len, config.plain(), run.step, run.folder
-    )
+    length = max(config.data.seq_len, run.origin.get("length", 0))
+    subject = Subject(run.learner.model, run.tokenizer, config.attention, length, config.plain(), run.step, run.folder)
     return Search(subject, config.needle, run.mixture.validation_excerpt)
 
 

@@ -20,7 +20,8 @@ def summary(entries: list[Entry]) -> list[Row]:
     for entry in entries:
         losses = entry.values("validation loss")
         needles = [x for run in entry.runs if (x := far_accuracy(run)) is not None]
-        means = {figure: fmean(entry.values(figure)) for figure in entry.runs[0].figures}
+        known = {figure: entry.values(figure) for figure in entry.runs[0].figures}
+        means = {figure: None if None in values else fmean(values) for figure, values in known.items()}
         rows.append({
             "attention": entry.name,
             "seeds": len(entry.runs),

@@ -128,6 +128,7 @@ def group(runs: list[Run]) -> list[Entry]:
 def best_of_each(entries: list[Entry]) -> list[Entry]:
     """By bits per byte, which compares across tokenizers. Dense comes first, as the baseline."""
     names = sorted(dict.fromkeys(entry.name for entry in entries), key=lambda name: name != "dense")
-    return [
-        min((x for x in entries if x.name == name), key=lambda x: fmean(x.values("bits per byte"))) for name in names
-    ]
+    figure = "bits per byte" if all(all(x.values("bits per byte")) for x in entries) else "validation loss"
+    if figure != "bits per byte" and len({x.runs[0].config["data"]["tokenizer"] for x in entries}) > 1:
+        raise UserError("these runs have different tokenizers, and one loses text, so no loss compares: leave it out")
+    return [min((x for x in entries if x.name == name), key=lambda x: fmean(x.values(figure))) for name in names]

@@ -1,0 +1,48 @@
+"""The README of an export. It names none of the user's files, as it may be published."""
+
+import json
+
+import yaml
+
+import skimlm
+from skimlm.evaluation.subject import Subject
+from skimlm.model.work import parameter_count
+from skimlm.settings import attention_name
+
+
+def model_card(subject: Subject, model_type: str, folder_name: str) -> str:
+    shape, base, sparse = subject.model.config, subject.origin.get("name"), model_type == "skimlm"
+    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["skimlm"]}
+    facts = {
+        "parameters": parameter_count(subject.model),
+        "layers": shape.layers,
+        "width": shape.dim,
+        "query heads / KV heads / head size": f"{shape.heads}/{shape.kv_heads}/{shape.head_dim}",
+        "context length": subject.training_length,
+        "attention": subject.attention,
+    }
+    if run := subject.config:
+        length = run["data"]["seq_len"]
+        facts["last training run"] = (
+            f"{subject.step:,} steps of {max(run['data']['batch_tokens'] // length, 1)} × {length:,} tokens"
+        )
+    needs = "skimlm, and transformers 5.26 or later" if sparse else "transformers 4.57 or later, and not skimlm"
+    return f"""---
+{yaml.safe_dump(header | ({"base_model": base} if base else {}), sort_keys=False)}---
+
+# A language model with {attention_name(subject.attention)} attention
+
+Exported by skimlm {skimlm.__version__}.{f" It comes from `{base}`, whose licence applies to it." if base else ""}
+
+```yaml
+{yaml.safe_dump(facts, sort_keys=False, allow_unicode=True)}```
+
+Loading it needs {needs}:
+
+```python
+import {"skimlm.hf, " if sparse else ""}transformers
+
+model = transformers.AutoModelForCausalLM.from_pretrained({json.dumps(folder_name)})
+tokenizer = transformers.AutoTokenizer.from_pretrained({json.dumps(folder_name)})
+```
+"""
