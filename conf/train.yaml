@@ -76,6 +76,8 @@ trainer:
   micro_batch_tokens: 32768  # the most in one pass on one device; a larger batch is accumulated
   recompute: false  # activation checkpointing: far less memory, for one more forward pass
   compile: auto  # true or false; auto compiles on the fused path
+  callbacks: []  # for Fabric, each a `_target_` and its settings: see docs/training.md
+  loggers: []  # the same, as in [{_target_:lightning.fabric.loggers.TensorBoardLogger,root_dir:boards}]
   nodes: 1  # under torchrun or SLURM
   accelerator: auto  # cuda if there is one, else cpu
   precision: auto  # bf16 or fp32; auto is bf16 on a GPU that has it

@@ -23,7 +23,8 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, rows: Sequence[Row], packed: bool, total_weight: float = 1) -> "Batch":
         tokens, weights, boundaries = (torch.from_numpy(np.stack(part)) for part in zip(*rows, strict=True))
-        ids, targets = tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+        ids = tokens[:, :-1].contiguous()
+        targets = tokens[:, 1:].contiguous()
         return cls(ids, targets, (weights / total_weight).float(), boundaries if packed else None)
 
     def rows(self, span: slice) -> "Batch":
@@ -46,8 +47,11 @@ class TrainingBatches(torch.utils.data.Dataset[Batch]):
         total_steps: int,
         micro_batch: int,
     ) -> None:
-        self.sample, self.packed, self.config = sample, packed, config
-        self.seed, self.micro_batch = seed, micro_batch
+        self.sample = sample
+        self.packed = packed
+        self.config = config
+        self.seed = seed
+        self.micro_batch = micro_batch
         self.lessons = Lessons(config.needles, tokenizer, config.seq_len, total_steps)
         self._latest: tuple[int, Batch] | None = None
 
@@ -59,7 +63,8 @@ class TrainingBatches(torch.utils.data.Dataset[Batch]):
 
     def step(self, step: int) -> Batch:
         """All the sequences of a step. Their weights sum to 1, so the micro-batches' losses simply add up."""
-        config, rows = self.config, []
+        config = self.config
+        rows = []
         for index in range(step * config.batch_size, (step + 1) * config.batch_size):
             rows.append(row := self.sample(self.seed, index))
             if int((index + 1) * config.needles.fraction) > int(index * config.needles.fraction):
@@ -71,6 +76,7 @@ class TrainingBatches(torch.utils.data.Dataset[Batch]):
 
 def validation_batches(rows: Sequence[Row], size: int, packed: bool) -> Iterator[Batch]:
     """The last is filled up with rows of no weight."""
-    size, filler = min(size, len(rows)), rows[0]._replace(weights=0 * rows[0].weights)
+    size = min(size, len(rows))
+    filler = rows[0]._replace(weights=0 * rows[0].weights)
     for first in range(0, len(rows), size):
         yield Batch.of([*rows[first : first + size], *[filler] * size][:size], packed)

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from skimlm.errors import UserError
-from skimlm.paths import user_path
 from skimlm.settings import Fraction, Settings, explaining_settings
+from skimlm.system.paths import user_path
 
 PERIOD = 4096  # samples after which the pattern of a mix's sources repeats
 LEAST_VALIDATION_CHARS = 500  # of a source with very little weight
@@ -110,10 +110,12 @@ class DataConfig(Source):
 
     def sources(self, validation_by_weight: bool = True) -> list[WeightedSource]:
         """An entry of the mix takes whatever it does not set from the top level, and its share of the validation."""
-        shared, entries = self.model_dump(include=set(Source.model_fields)), self.mix or [{}]
+        shared = self.model_dump(include=set(Source.model_fields))
+        entries = self.mix or [{}]
         with explaining_settings("data.mix"):
             sources = [WeightedSource(**shared | entry) for entry in entries]
-        total, least = sum(source.weight for source in sources), min(LEAST_VALIDATION_CHARS, self.validation_chars)
+        total = sum(source.weight for source in sources)
+        least = min(LEAST_VALIDATION_CHARS, self.validation_chars)
         for index, (source, entry) in enumerate(zip(sources, entries, strict=True)):
             if validation_by_weight and "validation_chars" not in entry:
                 chars = max(round(self.validation_chars * source.weight / total), least)

@@ -19,7 +19,9 @@ class Conversation(str):
         replies = "\n".join(message["content"] for message in messages if message["role"] == "assistant")
         # With no reply it has nothing to teach, and counts as empty.
         self = super().__new__(cls, "\n".join(message["content"] for message in messages) if replies.strip() else "")
-        self.messages, self.replies, self.untrained = messages, replies, untrained or []
+        self.messages = messages
+        self.replies = replies
+        self.untrained = untrained or []
         return self
 
     def __getnewargs__(self) -> Any:

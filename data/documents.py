@@ -62,10 +62,13 @@ def documents(texts: Iterable[Text], min_chars: int, counts: Counts) -> Iterator
             rest = _pieces([text.replace("\r\n", "\n").replace("\r", "\n")])  # as reading a file does
         else:
             rest = _pieces(text or [])
-        head, size, blank = [], 0, True
+        head = []
+        size = 0
+        blank = True
         for piece in rest:
             head.append(piece)
-            size, blank = size + len(piece), blank and piece.isspace()
+            size = size + len(piece)
+            blank = blank and piece.isspace()
             if size >= min_chars and not blank:
                 yield head[0], chain(head[1:], rest)
                 break
@@ -77,7 +80,8 @@ def documents(texts: Iterable[Text], min_chars: int, counts: Counts) -> Iterator
 def _pieces(parts: Iterable[str]) -> Iterator[str]:
     held = ""
     for part in parts:
-        text, start = held + part, 0
+        text = held + part
+        start = 0
         while len(text) - start > PIECE_CHARS:
             end = start + PIECE_CHARS
             matches = (pattern.match(text, end - PIECE_CHARS // 8, end) for pattern in _LAST_CUTS)

@@ -11,7 +11,7 @@ from pathlib import Path
 from skimlm.data.config import Source
 from skimlm.data.formats import format_of, is_archive, is_binary
 from skimlm.errors import UserError
-from skimlm.run_folder import is_run_output
+from skimlm.system.run_files import is_run_output
 
 NOT_CONTENT = {"__pycache__", "__MACOSX"}
 # The words and the separators around them are those of `datasets`.
@@ -67,7 +67,10 @@ def _sift(root: Path, matches: list[Path], source: Source) -> tuple[list[Path], 
     # With whether it is a match itself, which is read whatever its suffix.
     candidates = {file: False for match in matches if match.is_dir() for file in walk(match, NOT_CONTENT)}
     candidates |= {match: True for match in matches if not match.is_dir()}
-    files, unknown, binaries, outputs = [], list[Path](), list[Path](), 0
+    files = []
+    unknown = list[Path]()
+    binaries = list[Path]()
+    outputs = 0
     for file in sorted(candidates):
         if is_run_output(file, root):
             outputs += 1

@@ -8,7 +8,7 @@ from skimlm.data.sources import builtin_prose
 from skimlm.data.store import StorePlan
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
-from skimlm.terminal import size
+from skimlm.system.terminal import size
 
 
 def tokens_per_char(tokenizer: Tokenizer) -> float:

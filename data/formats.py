@@ -189,9 +189,11 @@ def _read_json(path: Path, lines: Iterator[str], column: str, refuse_titled_reco
             yield from _read_json_lines(path, chain(head, lines), column)
             return
     if text := "".join(chain(head, lines)).rstrip():
-        value, (outer, _, inner) = _parse(path, text, 1), column.partition(".")
+        value = _parse(path, text, 1)
+        outer, _, inner = column.partition(".")
         if inner and outer in _record_lists(value):
-            value, column = value[outer], inner
+            value = value[outer]
+            column = inner
         elif refuse_titled_records:
             _refuse_titled_records(path, value, column)
         records = _json_records(path, value, column)
@@ -271,7 +273,8 @@ def _read_records(path: object, records: Iterator[tuple[str, Any]], column: str)
 
 def _find_header(path: Path, lines: Iterator[str], column: str) -> tuple[int, str, list[str]] | None:
     """Its index, its delimiter and its names. Blank rows, a title or Excel's `sep=;` may stand above it."""
-    first, titles_only = None, dict.fromkeys(",;\t|", True)
+    first = None
+    titles_only = dict.fromkeys(",;\t|", True)
     for index, line in zip(range(LINES_ABOVE_HEADER + 1), lines, strict=False):
         if not line.strip(',;|\t\n "'):
             continue

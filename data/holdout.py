@@ -29,7 +29,8 @@ def draw(pieces: Iterable[Piece], wanted_chars: int, share: int = SHARE) -> list
     room = min(wanted_chars, sum(len(excerpt.text) for excerpt in pool) // share)
     # However many are taken in this order, they lie evenly over the corpus.
     order = sorted(range(len(pool)), key=lambda index: (index + 0.5) * GOLDEN_RATIO % 1)
-    chosen, left = [], room
+    chosen = []
+    left = room
     for excerpt in (pool[index] for index in order):
         if len(excerpt.text) > left:
             if left > room // 4:  # otherwise a little less text is better than a document cut short
@@ -38,7 +39,8 @@ def draw(pieces: Iterable[Piece], wanted_chars: int, share: int = SHARE) -> list
         chosen.append(excerpt)
         left -= len(excerpt.text)
 
-    texts, end = list[str](), None
+    texts = list[str]()
+    end = None
     for excerpt in sorted(chosen, key=lambda excerpt: excerpt.start):
         continues = excerpt.start == end and not excerpt.starts_document
         texts.append(texts.pop() + excerpt.text if continues else excerpt.text)

@@ -15,8 +15,10 @@ from skimlm.data.documents import Counts, Piece, batched
 
 PASSAGE = 72  # about 90 characters of English, with their spaces
 # Every passage holds a whole anchor that starts at a multiple of the stride, so only those are looked up at first.
-ANCHOR, STRIDE = 56, 16
-SPACE, BETWEEN_TEXTS = b" ", b"\xff"
+ANCHOR = 56
+STRIDE = 16
+SPACE = b" "
+BETWEEN_TEXTS = b"\xff"
 
 
 @cache
@@ -72,7 +74,8 @@ class _Runs:
 class LeakFilter:
     def __init__(self, validation_texts: list[str]) -> None:
         joined = BETWEEN_TEXTS.join(squeezed(scored_text(text)) for text in validation_texts)
-        self._anchors, self._passages = _Runs(joined, ANCHOR), _Runs(joined, PASSAGE)
+        self._anchors = _Runs(joined, ANCHOR)
+        self._passages = _Runs(joined, PASSAGE)
         self._short_documents = {
             "".join(text.split()) for text in validation_texts if len(squeezed(scored_text(text))) < PASSAGE
         }
@@ -82,7 +85,8 @@ class LeakFilter:
         starts_pending = counted = False
         for (text, starts_document), spans in self._with_leaks(pieces):
             if starts_document:
-                starts_pending, counted = True, False
+                starts_pending = True
+                counted = False
             kept, removed = _without(text, spans) if spans else (text, 0)
             if removed:
                 counts.removed_chars += removed
@@ -124,14 +128,16 @@ def _spans(text: str, letters: np.ndarray) -> list[Span]:
     """Where runs of these letters, which are counted without white space, lie in the text."""
     places = np.flatnonzero(_folded(text) != ord(SPACE))
     breaks = np.flatnonzero(np.diff(letters) > 1)
-    firsts, lasts = places[letters[np.r_[0, breaks + 1]]], places[letters[np.r_[breaks, -1]]]
+    firsts = places[letters[np.r_[0, breaks + 1]]]
+    lasts = places[letters[np.r_[breaks, -1]]]
     return list(zip(firsts.tolist(), (lasts + 1).tolist(), strict=True))
 
 
 def _without(text: str, spans: list[Span]) -> tuple[str, int]:
     """What is left, and how many characters went. Plain text is joined, and a reply stays whole but is not trained."""
-    scored, edges = scored_text(text), [0, *chain.from_iterable(spans), len(text)]
-    kept = "".join(scored[begin:end] for begin, end in zip(edges[::2], edges[1::2], strict=True))
+    scored = scored_text(text)
+    gaps = pairwise([(0, 0), *spans, (len(text), len(text))])
+    kept = "".join(scored[end:begin] for (_, end), (begin, _) in gaps)
     if not kept.strip():
         return "", len(text)
     return Conversation(text.messages, spans) if isinstance(text, Conversation) else kept, len(scored) - len(kept)

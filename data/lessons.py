@@ -11,12 +11,15 @@ from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
 
 FULL_LENGTH_SHARE = 0.6
-TOKENS_PER_FACT, MOST_FACTS = 96, 16
+TOKENS_PER_FACT = 96
+MOST_FACTS = 16
 
 
 class Lessons:
     def __init__(self, config: NeedleLessons, tokenizer: Tokenizer, seq_len: int, total_steps: int) -> None:
-        self.config, self.seq_len, self.total_steps = config, seq_len, total_steps
+        self.config = config
+        self.seq_len = seq_len
+        self.total_steps = total_steps
         self.writer = Writer(tokenizer, "compact")
         shortest = min(config.start_length, seq_len)
         for task in config.tasks if config.fraction else ():

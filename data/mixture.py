@@ -35,8 +35,11 @@ class Mixture:
         earlier_budgets: Sequence[EarlierBudget] = (),
         plans: list[StorePlan] | None = None,
     ) -> None:
-        self.config, self.tokenizer, self.earlier_budgets = config, tokenizer, list(earlier_budgets)
-        self._turns, self.shares = config.turns(), config.shares()
+        self.config = config
+        self.tokenizer = tokenizer
+        self.earlier_budgets = list(earlier_budgets)
+        self._turns = config.turns()
+        self.shares = config.shares()
         # Each source's turns are spread evenly, so that every batch has nearly the weights asked for.
         self._pattern = sorted(
             ((turn + 0.5) / count, i, turn) for i, count in enumerate(self._turns) for turn in range(count)
@@ -101,7 +104,8 @@ class Mixture:
         lines = []
         for index, (name, store, share) in enumerate(zip(self.names, self.stores, self.shares, strict=True)):
             line = f"{name}{f' (source {index}, {share:.0%})' if len(self.stores) > 1 else ''}: {store.describe()}"
-            rows, tokens = self._rows[index], len(store.train)
+            rows = self._rows[index]
+            tokens = len(store.train)
             if isinstance(rows, ChatRows):
                 tokens = rows.count_within(tokens) * self.config.seq_len  # with their padding
                 line += f"; {rows.cut_conversations:,} conversations are longer than data.seq_len, and lose their ends"

@@ -16,13 +16,15 @@ class Order:
             if stretches > known:
                 first_draw = max(draws, fresh_until)  # the text that was new before is finished first
                 self._phases.append((first_draw, known, stretches))
-                known, fresh_until = stretches, first_draw + stretches - known
+                fresh_until = first_draw + stretches - known
+                known = stretches
         self._shuffled = lru_cache(maxsize=1)(_shuffled)
 
     def stretch(self, seed: int, draw: int) -> int:
         """Each stretch that is new comes once. Then every pass visits all of them, in a new order."""
         first_draw, old, stretches = next(phase for phase in reversed(self._phases) if phase[0] <= draw)
-        key, rank = (seed, self._source), draw - first_draw
+        key = (seed, self._source)
+        rank = draw - first_draw
         if rank < stretches - old:
             return old + int(self._shuffled((*key, 0), stretches - old)[rank])
         passes, rank = divmod(rank + old, stretches)

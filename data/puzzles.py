@@ -58,7 +58,8 @@ def draw_puzzle(task: Task, wording: Wording, rng: Random, held_out: bool, facts
         return f"the {rng.choice(COLOURS.split())} {rng.choice(ANIMALS.split())}"
 
     count = 1 if task in ("single", "passkey") else facts
-    keys, values = draw(count, key), draw(count, lambda: str(rng.randrange(10_000, 100_000)))
+    keys = draw(count, key)
+    values = draw(count, lambda: str(rng.randrange(10_000, 100_000)))
     match task:
         case "passkey":
             keys = ["pass" if wording == "compact" else "the door"]
@@ -83,9 +84,12 @@ class Writer:
     """Writes puzzles for one tokenizer: `compact` as tiny models are taught, or `natural` for pretrained ones."""
 
     def __init__(self, tokenizer: Tokenizer, wording: Wording) -> None:
-        self.tokenizer, self.wording = tokenizer, wording
+        self.tokenizer = tokenizer
+        self.wording = wording
         self.filler = np.array(tokenizer.encode(FILLER * 8))
-        self._opening, self._turn, self._reply_continues = list(tokenizer.start_ids), [], True
+        self._opening = list(tokenizer.start_ids)
+        self._turn = []
+        self._reply_continues = True
         self._encode = partial(tokenizer.encode, continuing=True)
         if wording == "natural":
             before, after = tokenizer.chat_frame()
@@ -108,9 +112,11 @@ class Writer:
             raise UserError(f"this needle task takes {length - room} tokens, more than the length {length}: raise it")
 
         parts: list[Sequence[int] | np.ndarray] = [self._opening]
-        used, needle = 0, slice(0)
+        used = 0
+        needle = slice(0)
         for index in sorted(range(len(facts)), key=depths.__getitem__):
-            cut, (before, value, after) = round(depths[index] * room), facts[index]
+            cut = round(depths[index] * room)
+            before, value, after = facts[index]
             parts += [haystack[used:cut], before]
             needle = _next_span(parts, value) if index == 0 else needle
             parts += [value, after]
@@ -130,7 +136,8 @@ class Writer:
         return f"\nThe secret code of {key} is", f" {value}", ".\n"
 
     def _ask(self, question: Question, place: dict[str, float]) -> tuple[list[int], list[int], list[int]]:
-        encode, keys = self._encode, question.keys
+        encode = self._encode
+        keys = question.keys
         values = question.values if question.ordered else sorted(question.values, key=place.__getitem__)
         if self.wording == "compact":
             answer = [token for value in values for token in (*encode(","), *encode(value))][len(encode(",")) :]

@@ -7,7 +7,9 @@ import numpy as np
 
 from skimlm.data.tokenizer import Tokenizer
 
-TRAINED, ENDS_CONVERSATION = 1, 2  # the bits of a token's mark, in a store of conversations
+# The bits of a token's mark, in a store of conversations.
+TRAINED = 1
+ENDS_CONVERSATION = 2
 
 
 class Row(NamedTuple):
@@ -20,7 +22,8 @@ class TextRows:
     """Stretches of equal length, which run across documents."""
 
     def __init__(self, tokens: np.ndarray, seq_len: int, tokenizer: Tokenizer, mask_documents: bool) -> None:
-        self.tokens, self.seq_len = tokens, seq_len
+        self.tokens = tokens
+        self.seq_len = seq_len
         self._first_id = tokenizer.document_start[-1] if mask_documents else -1
 
     def count_within(self, tokens: int) -> int:
@@ -43,7 +46,10 @@ class ChatRows:
 
     def __init__(self, tokens: np.ndarray, marks: np.ndarray, seq_len: int, tokenizer: Tokenizer, whole: bool) -> None:
         """`whole` says that no more tokens can ever follow these."""
-        self.tokens, self.marks, self.seq_len, self._pad_id = tokens, marks, seq_len, tokenizer.separator_id
+        self.tokens = tokens
+        self.marks = marks
+        self.seq_len = seq_len
+        self._pad_id = tokenizer.separator_id
         self._whole = whole
         self.cut_conversations = 0
         chunks = range(0, len(marks), 1 << 24)

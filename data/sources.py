@@ -95,12 +95,16 @@ class Files:
         notes: list[str],
         read: Callable[[Path, pa.NativeFile, Source], Iterator[Text]] = read_file,
     ) -> None:
-        self.source, self.files, self.notes, self._read = source, files, notes, read
+        self.source = source
+        self.files = files
+        self.notes = notes
+        self._read = read
         stamps = _stamps(files)
         self.identity: object = stamps
         self._sizes = [sum(size for size, _, _ in stats) for _, stats in stamps]
         self.size: float = sum(self._sizes)
-        self._finished_bytes, self._raw = 0, pa.BufferReader(b"")
+        self._finished_bytes = 0
+        self._raw = pa.BufferReader(b"")
 
     def texts(self) -> Iterator[Text]:
         self._finished_bytes = 0
@@ -137,7 +141,9 @@ class Files:
 
 class Hub:
     def __init__(self, source: Source, split: str) -> None:
-        self.source, self.split, self.notes = source, split, list[str]()
+        self.source = source
+        self.split = split
+        self.notes = list[str]()
         local = Path(str(source.path))
         stamps = _stamps(list(walk(local, NOT_CONTENT))) if local.is_dir() else None
         self.identity: object = source.path, source.name, split, stamps
@@ -161,30 +167,37 @@ class Hub:
 
         path = self.source.path
         try:
-            yield datasets.load_dataset(path, self.source.name, split=self.split, streaming=True)
+            yield self._split_of(self._splits())
         except UserError:
             raise
         except Exception as error:  # the hub's client, its HTTP library and Arrow each raise their own kinds
+            remedy = "check the connection and run the command again, which keeps the tokens already stored"
+            if isinstance(error, datasets.exceptions.DatasetNotFoundError):
+                remedy = "check its spelling. If it is private or gated, get access and run `hf auth login`"
+            raise UserError(f"data.path={path} cannot be read from the hub ({first_line(error)}): {remedy}") from error
+
+    def _splits(self) -> Any:
+        import datasets
+
+        path = self.source.path
+        name = self.source.name
+        try:
+            return datasets.load_dataset(path, name, streaming=True)
+        except ValueError:
+            if name not in (names := datasets.get_dataset_config_names(path)) and (name or len(names) > 1):
+                raise UserError(f"{path} has the configs {str(names)[:300]}: set data.name to one of them") from None
+            raise
+
+    def _split_of(self, splits: Any) -> Any:
+        if self.split not in splits:
             raise UserError(
-                f"data.path={path} cannot be read from the hub ({first_line(error)}): {_remedy(error)}"
-            ) from error
+                f"{self.source.path} has no split {self.split!r}, only {list(splits)}: "
+                "set data.split or data.validation to one of them"
+            )
+        return splits[self.split]
 
     def fraction_read(self) -> float:
         return 0.0
-
-
-def _remedy(error: Exception) -> str:
-    message = str(error).lower()
-    for clue, remedy in (
-        ("gated", "accept its terms on the hub, then run `hf auth login`"),
-        ("doesn't exist", "check its spelling, and run `hf auth login` if it is private"),
-        ("config name is missing", f"set data.name; {' '.join(str(error).splitlines()[1:2])}"),
-        ("builderconfig", "set data.name to one of those"),
-        ("bad split", "set data.split or data.validation to one of those"),
-    ):
-        if clue in message:
-            return remedy
-    return "check the connection and run the command again, which keeps the tokens already stored"
 
 
 def _dataset_texts(dataset: Any, column: str, where: object) -> Iterator[Text]:

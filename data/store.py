@@ -27,8 +27,8 @@ from skimlm.data.rows import ENDS_CONVERSATION, TRAINED
 from skimlm.data.sources import Corpus, open_corpora
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
-from skimlm.paths import cache_folder, check_cache, taking_turns, write_text
-from skimlm.terminal import progress_bar
+from skimlm.system.paths import cache_folder, check_cache, taking_turns, write_text
+from skimlm.system.terminal import progress_bar
 
 STORE_VERSION = 2
 SAVE_SECONDS = 5.0
@@ -131,7 +131,8 @@ def _validation_texts(file: Path, source: Source, corpus: Corpus, separate: Corp
         return [
             text if isinstance(text, str) else Conversation(text) for text in json.loads(file.read_bytes())["texts"]
         ]
-    counts, drawn_from = Counts(), separate or corpus
+    counts = Counts()
+    drawn_from = separate or corpus
     with progress_bar("choosing validation text", 1) as bar:
 
         def pieces() -> Iterator[Piece]:
@@ -151,12 +152,14 @@ def _validation_texts(file: Path, source: Source, corpus: Corpus, separate: Corp
 
 def open_store(plan: StorePlan, max_tokens: int | None) -> Store:
     """The first `max_tokens` of a source's training text, or all of it. Builds whatever is missing."""
-    folder, dtype = plan.folder, plan.dtype
+    folder = plan.folder
+    dtype = plan.dtype
     if not plan.progress().covers(max_tokens):
         check_cache(folder.parent)
         with taking_turns(folder.with_suffix(".lock"), f"building {folder}"):
             _build(plan, max_tokens)
-    progress, texts = plan.progress(), plan.validation_texts()
+    progress = plan.progress()
+    texts = plan.validation_texts()
     count = min(progress.tokens, max_tokens or progress.tokens)
     train = np.memmap(folder / "train.bin", dtype, "r", shape=count) if count else np.empty(0, dtype)
     chats = isinstance(texts[0], Conversation)
@@ -181,8 +184,11 @@ def open_store(plan: StorePlan, max_tokens: int | None) -> Store:
 
 
 def _build(plan: StorePlan, max_tokens: int | None) -> None:
-    folder, corpus, dtype = plan.folder, plan.corpus, plan.dtype
-    progress, counts = plan.progress(), Counts()
+    folder = plan.folder
+    corpus = plan.corpus
+    dtype = plan.dtype
+    progress = plan.progress()
+    counts = Counts()
     if progress.covers(max_tokens):
         return
     chats = isinstance(plan.validation_texts()[0], Conversation)
@@ -226,7 +232,8 @@ def _build(plan: StorePlan, max_tokens: int | None) -> None:
                     return
                 if time.monotonic() - saved_at > SAVE_SECONDS:
                     saved_at = save()
-            progress.finished, progress.counts = True, asdict(counts)
+            progress.finished = True
+            progress.counts = asdict(counts)
         finally:
             save()
 
@@ -239,11 +246,13 @@ def _checksum(pieces: Iterable[Piece], checksum: int) -> int:
 
 def _encode(pieces: list[Piece], plan: StorePlan, chats: bool) -> tuple[np.ndarray, np.ndarray]:
     """Tokens, and for conversations their marks."""
-    tokenizer, texts = plan.tokenizer, [piece.text for piece in pieces]
+    tokenizer = plan.tokenizer
+    texts = [piece.text for piece in pieces]
     conversations = [text for text in texts if isinstance(text, Conversation)]
     if len(conversations) != chats * len(texts):
         raise UserError(f"{plan.source.title} has both conversations and plain text: give each its entry in data.mix")
-    parts, marks = [], [np.empty(0, np.uint8)]
+    parts = []
+    marks = [np.empty(0, np.uint8)]
     if chats:
         for tokens, trained in tokenizer.chat.encode_batch(conversations):
             parts.append(tokens)

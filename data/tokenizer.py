@@ -1,23 +1,21 @@
-"""Bytes, or any transformers tokenizer, behind one small interface. Text never turns into a special token."""
+"""What a tokenizer must do, and the one for bytes. Text never turns into a special token."""
 
-import copy
-import hashlib
-import json
-import re
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
-from skimlm.data.chat import ChatTemplate
-from skimlm.errors import UserError, first_line
+from skimlm.data.conversation import Conversation, Message
+from skimlm.errors import UserError
 
-END_OF_TEXT = "<|endoftext|>"
-ANCHOR = "\ue000"  # a character that no vocabulary joins to the next
+
+class Chat(Protocol):
+    def prompt(self, messages: list[Message]) -> list[int]:
+        """Up to where the assistant's reply begins."""
+
+    def encode_batch(self, conversations: Sequence[Conversation]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each one's ids, and which of them are trained on: the replies, and the token that ends each."""
 
 
 class Tokenizer(ABC):
@@ -37,9 +35,6 @@ class Tokenizer(ABC):
     @abstractmethod
     def files(self) -> dict[str, bytes]:
         """What a checkpoint must hold for `from_files` to rebuild this tokenizer."""
-
-    @abstractmethod
-    def to_transformers(self) -> Any: ...
 
     def encode(self, text: str, continuing: bool = False) -> list[int]:
         return self.encode_batch([text], [continuing])[0].tolist()
@@ -68,7 +63,7 @@ class Tokenizer(ABC):
         return self.stop_ids | set(self.start_ids)
 
     @property
-    def chat(self) -> ChatTemplate:
+    def chat(self) -> Chat:
         raise UserError("conversations need a tokenizer with a chat template, such as an instruct model's")
 
     def keeps(self, texts: Sequence[str]) -> bool:
@@ -92,7 +87,8 @@ class Tokenizer(ABC):
 
 
 class ByteTokenizer(Tokenizer):
-    vocab_size, separator_id = 257, 256
+    vocab_size = 257
+    separator_id = 256
 
     def encode_batch(self, texts: Sequence[str], continuing: Sequence[bool] = ()) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -106,158 +102,3 @@ class ByteTokenizer(Tokenizer):
     @property
     def files(self) -> dict[str, bytes]:
         return {}
-
-    def to_transformers(self) -> Any:
-        """The same ids: a byte-level BPE with no merges."""
-        import tokenizers
-        from transformers import PreTrainedTokenizerFast
-        from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-        vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items()} | {END_OF_TEXT: self.separator_id}
-        inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-        inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        inner.decoder = tokenizers.decoders.ByteLevel()
-        special = dict.fromkeys(("bos_token", "eos_token", "pad_token"), END_OF_TEXT)
-        return PreTrainedTokenizerFast(tokenizer_object=inner, **special)
-
-
-class TransformersTokenizer(Tokenizer):
-    def __init__(self, name: str, trust_code: bool = False) -> None:
-        from transformers import AutoTokenizer
-
-        try:
-            self.inner: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_code)
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"data.tokenizer={name} cannot be loaded ({first_line(error)}): use bytes, a hub name or a folder"
-            ) from error
-        candidates = self.inner.eos_token_id, self.inner.sep_token_id, self.inner.bos_token_id
-        if all(token is None for token in candidates):
-            raise UserError(f"data.tokenizer={name} has no end-of-text token: save it again with an eos_token")
-        self.separator_id = next(token for token in candidates if token is not None)
-        self.vocab_size = max(self.inner.get_vocab().values()) + 1
-        self._files = self._save()
-        marked, bare = self.inner.encode("a"), self.inner.encode("a", add_special_tokens=False)
-        self._start_ids = tuple(marked[: marked.index(bare[0])]) if bare else ()
-        # A copy, because the wrapper resets these options on its own at each call.
-        self._own = copy.deepcopy(getattr(self.inner, "backend_tokenizer", None))
-        if self._own is not None:
-            self._own.no_truncation()
-            self._own.no_padding()
-            self._own.encode_special_tokens = True
-
-    @property
-    def start_ids(self) -> tuple[int, ...]:
-        return self._start_ids
-
-    @cached_property
-    def _backend(self) -> Any:
-        return None if self._own is None else _without_special_pieces(self._own)
-
-    def _fast(self) -> Any:
-        return self._backend
-
-    @cached_property
-    def _anchor(self) -> list[int]:
-        """Its ids, if a text needs it in front to count as a continuation. They are dropped again."""
-        anchor, plain, anchored = self._ids([ANCHOR, "a", f"{ANCHOR}a"])
-        return anchor if anchored != anchor + plain and anchored[: len(anchor)] == anchor else []
-
-    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
-        if self._own is not None:  # skips the offsets and masks that the wrapper would build
-            return [row.ids for row in self._fast().encode_batch_fast(texts, add_special_tokens=False)]
-        return [self.inner.encode(text, add_special_tokens=False, split_special_tokens=True) for text in texts]
-
-    def encode_batch(self, texts: Sequence[str], continuing: Sequence[bool] = ()) -> list[np.ndarray]:
-        anchored = continuing if any(continuing) and self._anchor else [False] * len(texts)
-        rows = self._ids([ANCHOR * anchors + text for text, anchors in zip(texts, anchored, strict=True)])
-        return [
-            np.array(row[anchors and len(self._anchor) :], np.uint32)
-            for row, anchors in zip(rows, anchored, strict=True)
-        ]
-
-    def decode(self, ids: Iterable[int]) -> str:
-        frame = self.framing_ids
-        kept = [int(i) for i in ids if i not in frame and i < self.vocab_size]
-        return self.inner.decode(kept, clean_up_tokenization_spaces=False)
-
-    @cached_property
-    def _chat(self) -> ChatTemplate:
-        return ChatTemplate(self.inner, self._backend)
-
-    @property
-    def chat(self) -> ChatTemplate:
-        return self._chat if self.inner.chat_template and self._own is not None else super().chat
-
-    def count_spelled_specials(self, text: str) -> int:
-        special = [token.content for token in self.inner.added_tokens_decoder.values() if token.special]
-        return len(re.findall("|".join(map(re.escape, special)), text))
-
-    @property
-    def files(self) -> dict[str, bytes]:
-        return self._files
-
-    def to_transformers(self) -> Any:
-        return self.inner
-
-    def chat_frame(self) -> tuple[list[int], list[int]]:
-        if not self.inner.chat_template:
-            return super().chat_frame()
-        text = self.inner.apply_chat_template(
-            [{"role": "user", "content": "<message>"}],
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=False,
-        )
-        # The template writes its own BOS, if the model wants one.
-        before, after = (self.inner.encode(part, add_special_tokens=False) for part in text.split("<message>"))
-        return before, after
-
-    @cached_property
-    def _rules(self) -> str:
-        # The other files record how the tokenizer was loaded, which does not change its tokens.
-        return (
-            f"{self.separator_id} {sorted(self.inner.get_vocab().items()) if self._own is None else self._own.to_str()}"
-        )
-
-    @property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(f"{self._rules} {self.start_ids} {self.inner.chat_template}".encode()).hexdigest()
-
-    def _save(self) -> dict[str, bytes]:
-        self.inner.init_kwargs.pop("token", None)
-        with tempfile.TemporaryDirectory() as folder:
-            self.inner.save_pretrained(folder)
-            return {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir()) if file.is_file()}
-
-
-def _without_special_pieces(backend: Any) -> Any:
-    """A special token can also be an ordinary piece of a unigram vocabulary, or the result of a merge."""
-    rules = json.loads(backend.to_str())
-    model, added = rules["model"], [token for token in rules["added_tokens"] if token["special"]]
-    special = {token["content"] for token in added if len(token["content"]) > 1}
-    if model["type"] == "Unigram":
-        unreachable = {name: f"\U0010fffd{index}" for index, name in enumerate(sorted(special))}
-        model["vocab"] = [[unreachable.get(piece, piece), score] for piece, score in model["vocab"]]
-        for token in added:
-            token["content"] = unreachable.get(token["content"], token["content"])
-    elif any(a + b in special for a, b in model.get("merges", [])):
-        model["merges"] = [(a, b) for a, b in model["merges"] if a + b not in special]
-    else:
-        return backend
-    backend = type(backend).from_str(json.dumps(rules))
-    backend.encode_special_tokens = True
-    return backend
-
-
-def load_tokenizer(name: str, trust_code: bool = False) -> Tokenizer:
-    return ByteTokenizer() if name == "bytes" else TransformersTokenizer(name, trust_code)
-
-
-def from_files(files: dict[str, bytes], trust_code: bool = False) -> Tokenizer:
-    if not files:
-        return ByteTokenizer()
-    with tempfile.TemporaryDirectory() as folder:
-        for name, content in files.items():
-            (Path(folder) / Path(name).name).write_bytes(content)
-        return TransformersTokenizer(folder, trust_code)

@@ -124,7 +124,8 @@ class _LayerCache(Buffers):
         return joined
 
     def pooled(self, name: str, rows: Tensor, positions: Tensor, band: Band, summarise: Summarise) -> Tensor:
-        tokens, (block, stride) = rows.shape[1], band[:2]
+        tokens = rows.shape[1]
+        block, stride = band[:2]
         rows = self.recent(f"{name}.tail", rows, block - 1)
         positions = self.recent(f"{name}.positions", positions, block - 1)
         length = self.cache.length

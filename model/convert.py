@@ -16,7 +16,8 @@ def copy_weights(model: Decoder, source: Decoder, sample: Tensor) -> list[str]:
     model.load_state_dict(
         {name: x for name, x in source.state_dict().items() if ".attention." not in name}, strict=False
     )
-    new, fitting = [], {}
+    new = []
+    fitting = {}
     for index, (attention, old) in enumerate(zip(model.attentions(), source.attentions(), strict=True)):
         if type(attention) is type(old) and shapes(attention) == shapes(old):
             attention.load_state_dict(old.state_dict())

@@ -33,8 +33,10 @@ class SwiGLU(nn.Module):
 class Layer(nn.Module):
     def __init__(self, config: ModelConfig, attention: Attention) -> None:
         super().__init__()
-        self.attention_norm, self.attention = RMSNorm(config.dim, config.norm_eps), attention
-        self.mlp_norm, self.mlp = RMSNorm(config.dim, config.norm_eps), SwiGLU(config)
+        self.attention_norm = RMSNorm(config.dim, config.norm_eps)
+        self.attention = attention
+        self.mlp_norm = RMSNorm(config.dim, config.norm_eps)
+        self.mlp = SwiGLU(config)
 
     def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
         x = x + self.attention(self.attention_norm(x), context, cache)
@@ -51,7 +53,8 @@ class Decoder(nn.Module):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.config, self.backend = config, backend
+        self.config = config
+        self.backend = backend
         self.recompute = False  # keep only each layer's input for the backward pass
         with torch.random.fork_rng(devices=[]):
             self.embedding = nn.Embedding(vocab_size, config.dim)

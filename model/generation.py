@@ -60,7 +60,9 @@ def prefill(model: Decoder, prompts: Sequence[Sequence[int]], cache: Cache) -> T
 
 def _graphed_step(model: Decoder, cache: Cache) -> Callable[[Tensor], Tensor]:
     """A step is hundreds of small launches, so it is captured once and replayed. The first is real, and compiles."""
-    graph, ids, logits = torch.cuda.CUDAGraph(), torch.empty(0), torch.empty(0)
+    graph = torch.cuda.CUDAGraph()
+    ids = torch.empty(0)
+    logits = torch.empty(0)
 
     def step(tokens: Tensor) -> Tensor:
         nonlocal ids, logits
@@ -98,7 +100,8 @@ def stream(
     generator = torch.Generator(model.device).manual_seed(sampling.seed)
     cache = model.new_cache(length if graphed else None)
     advance = _graphed_step(model, cache) if graphed else partial(model, cache=cache)
-    logits, stopped = prefill(model, prompts, cache), [False] * len(prompts)
+    logits = prefill(model, prompts, cache)
+    stopped = [False] * len(prompts)
     for step in range(max_new_tokens):
         picked = sampling.pick(logits, generator)
         tokens = picked.tolist()

@@ -44,9 +44,11 @@ class Rope:
 
 def _frequencies(config: ModelConfig, device: torch.device) -> Tensor:
     """Every scaling divides the slow frequencies by its factor. They differ in which of the fast ones they spare."""
-    scaling, dim = config.rope_scaling, config.head_dim
+    scaling = config.rope_scaling
+    dim = config.head_dim
     pair = torch.arange(dim // 2, dtype=torch.float64, device=device)
-    plain, length = config.rope_theta ** (-2 * pair / dim), scaling.original_length or 1
+    plain = config.rope_theta ** (-2 * pair / dim)
+    length = scaling.original_length or 1
     match scaling.kind:
         case "none":
             return plain
@@ -60,6 +62,7 @@ def _frequencies(config: ModelConfig, device: torch.device) -> Tensor:
                 dim / 2 * math.log(length / (turns * math.tau)) / math.log(config.rope_theta)
                 for turns in (scaling.beta_fast, scaling.beta_slow)
             )
-            low, high = max(math.floor(low), 0), min(math.ceil(high), dim - 1)
+            low = max(math.floor(low), 0)
+            high = min(math.ceil(high), dim - 1)
             stretched = (pair - low) / (high - low or 1e-3)
     return plain.lerp(plain / (scaling.factor or 1), stretched.clamp(0, 1))

@@ -10,13 +10,13 @@ from typing import Any
 if not __package__:  # run from a checkout that is not installed
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from skimlm.cli.command import run_command
 from skimlm.errors import UserError
-from skimlm.evaluation.loading import Loading
-from skimlm.paths import check_destination, user_path
-from skimlm.scripts.command import run_command
+from skimlm.runs.load_settings import LoadSettings
+from skimlm.system.paths import check_destination, user_path
 
 
-class Request(Loading):
+class Request(LoadSettings):
     out: str
 
 
@@ -27,10 +27,10 @@ def export_command(settings: dict[str, Any]) -> None:
     if out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty, and nothing is overwritten: choose another out=")
 
-    from skimlm.evaluation.subject import Subject
-    from skimlm.export import export
+    from skimlm.hf.export import export
+    from skimlm.runs.loaded_model import LoadedModel
 
-    kind = export(Subject.load(request), out)
+    kind = export(LoadedModel.load(request), out)
     print(f"Wrote a {kind} model to {out}. To load it:\n")
     print(f"  import {'skimlm.hf, ' if kind == 'skimlm' else ''}transformers")
     print(f"  model = transformers.AutoModelForCausalLM.from_pretrained({str(out)!r})")

@@ -18,13 +18,13 @@ if not __package__:  # run from a checkout that is not installed
 import yaml
 from pydantic import PositiveInt, field_validator
 
+from skimlm.cli.command import run_command
 from skimlm.errors import UserError
-from skimlm.evaluation.loading import Loading
-from skimlm.scripts.command import run_command
-from skimlm.terminal import RowPrinter
+from skimlm.runs.load_settings import LoadSettings
+from skimlm.system.terminal import RowPrinter
 
 
-class Request(Loading):
+class Request(LoadSettings):
     prompt: str
     prompts: list[str]
     chat: bool
@@ -78,20 +78,24 @@ def generate_command(settings: dict[str, Any]) -> None:
     if request.prompt and request.prompts:
         raise UserError("prompt and prompts are both set: use one of them")
 
-    from skimlm.evaluation.subject import Subject
     from skimlm.model.generation import Sampling, stream
     from skimlm.model.ops.backend import describe_backend
+    from skimlm.runs.loaded_model import LoadedModel
 
-    sampling, subject = Sampling(**settings), Subject.load(request)
-    model, tokenizer = subject.model, subject.tokenizer
+    sampling = Sampling(**settings)
+    loaded = LoadedModel.load(request)
+    model = loaded.model
+    tokenizer = loaded.tokenizer
     prompts = [
         tokenizer.chat.prompt([{"role": "user", "content": text}]) if request.chat else tokenizer.prompt(text)
         for text in request.prompts or [request.prompt]
     ]
-    count, seconds = 0, 0.0
+    count = 0
+    seconds = 0.0
     for index, batch in enumerate(batches(prompts, request.max_new_tokens, request.batch_tokens)):
         shown = [[] if request.chat else prompt for prompt in batch]
-        printer, previous = RowPrinter(shown, tokenizer.decode, follows=index > 0), None
+        printer = RowPrinter(shown, tokenizer.decode, follows=index > 0)
+        previous = None
         reseeded = sampling.model_copy(update={"seed": sampling.seed + index})  # or equal prompts would repeat
         for tokens in stream(model, batch, request.max_new_tokens, reseeded, tokenizer.stop_ids):
             printer.add(tokens)

@@ -15,15 +15,15 @@ if not __package__:  # run from a checkout that is not installed
 
 from pydantic import PositiveInt
 
+from skimlm.cli.command import run_command
 from skimlm.data.config import Wording
-from skimlm.evaluation.grid import PRETRAINED_GRID, Grid
-from skimlm.evaluation.loading import Loading
-from skimlm.paths import check_destination, user_path
-from skimlm.scripts.command import run_command
+from skimlm.evaluation.needle.grid import PRETRAINED_GRID, Grid
+from skimlm.runs.load_settings import LoadSettings
 from skimlm.settings import Seed
+from skimlm.system.paths import check_destination, user_path
 
 
-class Request(Loading):
+class Request(LoadSettings):
     haystack: str | None
     wording: Wording | None
     seed: Seed
@@ -37,13 +37,13 @@ def needle_command(settings: dict[str, Any]) -> None:
     Grid(**PRETRAINED_GRID | grid)  # a mistake then shows before torch loads
 
     from skimlm.data.sources import builtin_prose, read_text
-    from skimlm.evaluation.needle import Search
-    from skimlm.evaluation.needle_report import PICTURES, describe, evaluate
-    from skimlm.evaluation.subject import Subject
+    from skimlm.evaluation.needle.report import PICTURES, describe, evaluate
+    from skimlm.evaluation.needle.scoring import NeedleTest, usual_grid, was_taught_needles
     from skimlm.model.ops.backend import describe_backend
+    from skimlm.runs.loaded_model import LoadedModel
 
-    subject = Subject.load(request)
-    folder = subject.folder
+    loaded = LoadedModel.load(request)
+    folder = loaded.folder
     if request.haystack:
         haystack = read_text(request.haystack, "haystack")
     elif folder and folder.validation_file.exists():
@@ -53,18 +53,20 @@ def needle_command(settings: dict[str, Any]) -> None:
         print(
             "The model comes without held-out text, so the haystack is Python's manual. haystack=FILE names your own."
         )
-    search = Search(subject, Grid(**subject.grid | grid), haystack, request.wording, request.seed, request.batch_tokens)
+    test = NeedleTest(
+        loaded, Grid(**usual_grid(loaded) | grid), haystack, request.wording, request.seed, request.batch_tokens
+    )
     variant = [None if folder else Path(request.checkpoint).name, request.convert, request.attention]
     name = re.sub(r"[^\w.]+", "-", " ".join(map(str, filter(None, variant)))).strip("-")
     out = user_path(request.out) if request.out else (folder.path if folder else Path("runs")) / "needle" / name
     check_destination(out, "out=", () if (out / "cells").is_dir() else ["results.*", *PICTURES])
 
-    print(f"{subject.title}; back end {describe_backend(subject.model.backend, subject.model.device)}")
-    if len(search.haystack) < search.lengths[-1]:
-        print(f"The haystack has {len(search.haystack):,} tokens, so it repeats in longer prompts.")
-    cells, pictures = evaluate(search, out, None if name else folder)
+    print(f"{loaded.title}; back end {describe_backend(loaded.model.backend, loaded.model.device)}")
+    if len(test.haystack) < test.lengths[-1]:
+        print(f"The haystack has {len(test.haystack):,} tokens, so it repeats in longer prompts.")
+    cells, pictures = evaluate(test, out, None if name else folder)
     print(describe(cells))
-    if subject.config and not subject.was_taught_needles and not any(cell["accuracy"] for cell in cells):
+    if loaded.config and not was_taught_needles(loaded) and not any(cell.accuracy for cell in cells):
         print("A small model trained on plain text scores 0 whatever its attention. experiment=needle teaches it.")
     print(f"Wrote {out / 'results.json'}, {', '.join(picture.name for picture in pictures)}")
 

@@ -11,21 +11,22 @@ from typing import Any
 if not __package__:  # run from a checkout that is not installed
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from skimlm.cli.command import run_command
 from skimlm.errors import UserError
-from skimlm.scripts.command import run_command
-from skimlm.scripts.train import PATHS, Launch
 from skimlm.training.config import RunConfig
+from skimlm.training.launch import PATHS, Launch
 
 
 def prepare_command(settings: dict[str, Any]) -> None:
     if settings["init_from"] or settings["resume"]:
         raise UserError("prepare reads no model: name its tokenizer with data.tokenizer= instead")
-    launch, data = Launch.take_from(settings), RunConfig.parse(settings).data
+    launch = Launch.take_from(settings)
+    data = RunConfig.parse(settings).data
 
     from skimlm.data.forecast import forecast_stores
     from skimlm.data.mixture import Mixture
     from skimlm.data.store import plan_stores
-    from skimlm.data.tokenizer import load_tokenizer
+    from skimlm.runs.tokenizers import load_tokenizer
 
     tokenizer = load_tokenizer(data.tokenizer, launch.trust_code)
     if launch.dry_run:

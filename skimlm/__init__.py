@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import os
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -10,13 +13,26 @@ if TYPE_CHECKING:
 
     from skimlm.data.tokenizer import Tokenizer
     from skimlm.model.decoder import Decoder
+    from skimlm.runs.folder import RunFolder
     from skimlm.settings import Backend
 
 __version__ = "0.1.0"
 
 
+def train(*arguments: str, **settings: Any) -> RunFolder:
+    """Train as `train.py` does, and return the run, which `load` takes.
+
+    `train("attention=nsa", "trainer.max_steps=50")` is the same as `train(attention="nsa", trainer={"max_steps": 50})`.
+    """
+    from skimlm.cli.command import as_override
+    from skimlm.settings import flatten
+    from skimlm.training.api import train_here
+
+    return train_here([*arguments, *(as_override(key, value) for key, value in flatten(settings).items())])
+
+
 def load(
-    path: str | Path,
+    path: str | os.PathLike[str],
     *,
     device: str | torch.device = "cpu",
     dtype: torch.dtype | None = None,
@@ -29,9 +45,20 @@ def load(
 
     `convert="nsa"` gives it another attention. `attention={"select_count": 8}` changes that attention's settings.
     """
-    from skimlm.trained import Trained
+    from skimlm.runs.saved_model import SavedModel
 
-    trained = Trained.open(str(path), trust_code)
-    model = trained.adapted(convert, attention or {}, backend)[0]
+    saved = SavedModel.open(os.fspath(path), trust_code)
+    model = saved.adapted(convert, attention or {}, backend)[0]
     model.to(device=device, dtype=dtype).check_kernels(model.device, model.head.weight.dtype)
-    return model.eval(), trained.tokenizer
+    return model.eval(), saved.tokenizer
+
+
+def submodule(package: str, name: str) -> ModuleType:
+    """Imported at its first use, so that `skimlm.model.ops` works after a bare `import skimlm`."""
+    if name.startswith("_") or not find_spec(f"{package}.{name}"):
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return import_module(f"{package}.{name}")
+
+
+def __getattr__(name: str) -> ModuleType:
+    return submodule(__name__, name)

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
-from skimlm.hardware import provenance
-from skimlm.paths import unused, write_text
+from skimlm.system.hardware import provenance
+from skimlm.system.paths import unused, write_text
 from tests import card_page
 
 TESTS = Path(__file__).parent

@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from skimlm.evaluation.benchmark import goals, report
-from skimlm.evaluation.benchmark.config import BenchmarkConfig
-from skimlm.terminal import table
+from skimlm.benchmark import goals, report
+from skimlm.benchmark.config import BenchmarkConfig
+from skimlm.benchmark.rows import Timing
+from skimlm.system.terminal import table
 
 MOST_LINES = 25  # of a log or a list of tests
 
@@ -27,7 +28,7 @@ def render(machine, stages, out):
             lines += [f"## {stage.name}", block("\n".join(trouble))]
     if (out / "results.json").exists():
         results = json.loads((out / "results.json").read_text())
-        config, rows = BenchmarkConfig(**results["settings"]), results["rows"]
+        config, rows = BenchmarkConfig(**results["settings"]), [Timing(**row) for row in results["rows"]]
         lines += ["## Goals", block(goals.judge(rows, config.goals, config))]
         lines += ["## Tuning", block("\n".join(results["tuning"]) or "Nothing was tuned.")]
         lines += [f"## Times, in {results['dtype'].removeprefix('torch.')}", block(report.describe(rows).strip())]

@@ -14,10 +14,9 @@ import pytest
 import torch
 from packaging.version import Version
 
-from skimlm.checkpoint import find_checkpoint
 from skimlm.model.build import build_model
-from skimlm.run_folder import RunFolder
-from skimlm.scripts.compare import run_config
+from skimlm.runs.folder import RunFolder, find_checkpoint
+from skimlm.training.launch import run_config
 
 ROOT = Path(__file__).parents[1]
 ATTENTIONS = sorted(path.stem for path in (ROOT / "conf/attention").glob("*.yaml"))
@@ -115,6 +114,14 @@ def train(folder, *overrides):
 def metrics(folder, *keys):
     rows = RunFolder(Path(folder)).read_metrics()
     return [[row.get(key) for key in keys] for row in rows] if keys else rows
+
+
+def checkpoint_path(folder, step):
+    return RunFolder(Path(folder)).checkpoint_file(step)
+
+
+def saved_steps(folder):
+    return RunFolder(Path(folder)).saved_steps()
 
 
 def weights(path):

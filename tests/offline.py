@@ -18,6 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from skimlm.model.ops import Band, Blocks, Layout
+from skimlm.model.ops.geometry import NsaKeys
 from skimlm.model.ops.kernels import launch, tiles
 
 PAPER = Blocks(32, 16, 64, 16)
@@ -46,17 +47,18 @@ def launch_all(shape, dtype, batch, length, blocks=PAPER):
         return torch.empty(batch, *size, dtype=dtype, device="meta")
 
     counts = max(blocks.compressed.key_count(length), 1), length, length
-    kv = [empty(count, kv_heads, size) for count in counts for size in (dim, value_dim)]
+    kv = NsaKeys(*(empty(count, kv_heads, size) for count in counts for size in (dim, value_dim)))
     q, gates = empty(length, heads, dim), empty(length, heads, 3)
     layout = Layout.plain(batch, length, length, q.device)
-    out, branches, *plan = launch.nsa_forward(q, kv, gates, blocks, 512, layout)
-    launch.nsa_backward(q, branches, gates, *plan, blocks, layout, out)
-    statistics, _ = launch.band_query_gradient(q, branches[2], layout, out, q)
-    launch.band_key_gradients(q, branches[2], layout, out, statistics, dtype)
+    out, saved = launch.nsa_forward(q, kv, gates, blocks, 512, layout)
+    launch.nsa_backward(q, kv, gates, saved, blocks, 512, layout, out)
+    window = launch.Branch(kv.k_win, kv.v_win, Band.window(512), saved.window_out, saved.window_lse)
+    statistics, _ = launch.band_query_gradient(q, window, layout, out, q)
+    launch.band_key_gradients(q, window, layout, out, statistics, dtype)
 
     q, gates, layout = empty(1, heads, dim), empty(1, heads, 3), Layout.plain(batch, 1, length, q.device)
     launch.nsa_decode(q, kv, gates, blocks, 512, layout)
-    launch.band_decode(q, *kv[4:], Band.window(512), layout)
+    launch.band_decode(q, kv.k_win, kv.v_win, Band.window(512), layout)
 
 
 def transposed_products(ttir):

@@ -1,40 +1,21 @@
-"""Imports run one way, and heavy libraries stay where they belong."""
+"""What import-linter, which checks the layers in `.ci/run`, cannot see."""
 
 import ast
 
 from tests.helpers import ROOT
 
-# A module may import its own part and those that come before it.
-MODEL_ORDER = [
-    "model.ops.geometry",
-    "model.ops.kernels",
-    "model.ops",
-    "model.cache",
-    "model.attention",
-    "model.decoder",
-]
-FORBIDDEN = {
-    "model": ["skimlm.data", "skimlm.training", "skimlm.evaluation", "skimlm.scripts"],
-    "data": ["skimlm.model", "skimlm.training", "skimlm.evaluation", "skimlm.scripts"],
-    "skimlm.evaluation": ["skimlm.training", "skimlm.scripts"],
-    "skimlm.training": ["skimlm.scripts"],
-    **{part: [f"skimlm.{later}" for later in MODEL_ORDER[max(i + 1, 3) :]] for i, part in enumerate(MODEL_ORDER)},
-}
-ONLY_IN = {"lightning": "skimlm.training", "triton": "model.ops.kernels", "model": "nowhere", "data": "nowhere"}
+SOURCES = [path for top in ("model", "data", "scripts", "skimlm") for path in (ROOT / top).rglob("*.py")]
+NODES = [(f"{path}:{getattr(x, 'lineno', 0)}", x) for path in SOURCES for x in ast.walk(ast.parse(path.read_bytes()))]
 
 
-def imports():
-    for path in (path for top in ("model", "data", "scripts", "skimlm") for path in (ROOT / top).rglob("*.py")):
-        module = ".".join(path.resolve().relative_to(ROOT).with_suffix("").parts)
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                yield from ((module, getattr(node, "module", alias.name)) for alias in node.names)
+def test_nothing_is_imported_under_its_bare_name():
+    """That would load a second copy of it."""
+    imports = [(at, x) for at, x in NODES if isinstance(x, ast.Import | ast.ImportFrom)]
+    names = [(at, getattr(x, "module", alias.name)) for at, x in imports for alias in x.names]
+    assert len(names) > 300
+    assert [at for at, name in names if name.partition(".")[0] in ("model", "data", "scripts", "conf")] == []
 
 
-def test_imports_run_one_way():
-    found = list(imports())
-    assert len(found) > 300
-    for module, name in found:
-        assert module.startswith(ONLY_IN.get(name.partition(".")[0], "")), (module, name)
-        for part, forbidden in FORBIDDEN.items():
-            assert not (module.startswith(part) and name.startswith(tuple(forbidden))), (module, name)
+def test_a_line_binds_one_value():
+    pairs = [at for at, x in NODES if isinstance(x, ast.Assign) and {type(x.value), type(x.targets[0])} == {ast.Tuple}]
+    assert pairs == []

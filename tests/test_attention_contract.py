@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skimlm.errors import UserError
+from skimlm.model.flops import parameter_count, parameters_in_use, work_against_dense
 from skimlm.model.generation import generate, prefill
-from skimlm.model.work import parameter_count, parameters_in_use, work_against_dense
 from tests.helpers import (
     assert_close,
     boundaries_of,

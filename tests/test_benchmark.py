@@ -2,15 +2,18 @@
 
 import json
 import re
+from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from skimlm.evaluation.benchmark import calls, report, timing
-from skimlm.evaluation.benchmark.calls import Call, Recorder
-from skimlm.evaluation.benchmark.peers import Rival
-from skimlm.evaluation.benchmark.runner import Runner
+from skimlm.benchmark import calls, report, timing
+from skimlm.benchmark.calls import Call, Recorder
+from skimlm.benchmark.peers import Rival
+from skimlm.benchmark.rows import Timing
+from skimlm.benchmark.runner import Runner
 from skimlm.model.ops import Band, Layout, band_attention, nsa_attention
 from tests.helpers import DEVICE, needs_triton, refusal, run, succeeds, train
 from tests.test_ops import PAPER, nsa_inputs
@@ -98,7 +101,7 @@ def test_bad_settings_are_refused():
     ],
 )
 def test_the_crossover_names_every_loss(speedups, text):
-    assert text in report.crossover([{"length": n, "against_dense": x} for n, x in enumerate(speedups, 1)])
+    assert text in report.crossover([SimpleNamespace(length=n, against_dense=x) for n, x in enumerate(speedups, 1)])
 
 
 def verdicts(output):
@@ -107,12 +110,12 @@ def verdicts(output):
 
 
 def test_the_goals_suite_has_a_case_for_every_goal_and_takes_the_fastest_baseline(tmp_path, monkeypatch):
-    def made_up(self, sweep, shape, length, attention, kernel):
-        case = dict(shape=shape, length=length, attention=attention, inputs=sweep.inputs, documents=sweep.documents)
-        case |= dict(batch=1, level=sweep.levels[0], phase=sweep.phases[0], tflops=1.0, peak_bytes=1)
-        yield case | dict(kernel=kernel, ms=9.0 if attention == "dense" else 3.0)
+    def made_up(self, case, kernel):
+        sweep, shape, length, attention = case
+        row = Timing(shape, sweep.inputs, sweep.documents, 1, length, attention, sweep.levels[0], sweep.phases[0])
+        yield replace(row, ms=9.0 if attention == "dense" else 3.0, tflops=1.0, peak_bytes=1)
         if sweep.with_peers and attention != "nsa":
-            yield case | dict(kernel="sdpa", ms=4.0)
+            yield replace(row, kernel="sdpa", ms=4.0, peak_bytes=1)
 
     monkeypatch.setattr(Runner, "measure", made_up)
     found = verdicts(succeeds("benchmark", "suite=goals", "tune=[]", f"out={tmp_path}"))
@@ -125,7 +128,7 @@ def test_the_goals_suite_has_a_case_for_every_goal_and_takes_the_fastest_baselin
 def test_a_goal_says_when_no_peer_takes_its_shape(tmp_path):
     goals = [f"{{name:G{n},case:{{shape:{n}/1/16,length:64}},peers_only:true,at_least:2}}" for n in (4, 16)]
     only = "attentions=[nsa]", "lengths=[64]", "levels=[op]", "phases=[train]", "shapes=[4/1/16,16/1/16]"
-    fla = "peers=[skimlm.evaluation.benchmark.peers.fla]"
+    fla = "peers=[skimlm.benchmark.peers.fla]"
     output = succeeds("benchmark", *SMALL, *only, fla, f"goals=[{','.join(goals)}]", f"out={tmp_path}")
     assert verdicts(output) == {"G4": ["no peer takes this shape", "2.00"], "G16": ["no peer was timed", "2.00"]}
     assert "fla-core is not installed" in output
@@ -148,8 +151,8 @@ def test_a_crash_costs_only_its_own_row(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("preset", "vocabulary"), [("mini", 49152), ("tiny", 257), ("null", 257)])
 def test_a_preset_has_the_vocabulary_that_the_docs_give_it(tmp_path, monkeypatch, preset, vocabulary):
-    def size_only(self, sweep, shape, length, attention, kernel):
-        sizes.append(self.workload(sweep, shape, length, attention).model.head.out_features)
+    def size_only(self, case, kernel):
+        sizes.append(self.workload(*case).model.head.out_features)
         return []
 
     sizes = []
@@ -173,7 +176,7 @@ def test_peak_memory_on_a_cpu():
 
 @needs_triton
 def test_tuning_passes_over_wrong_tiles_and_saves_the_fastest_right_one(tmp_path, monkeypatch):
-    from skimlm.evaluation.benchmark import tuning
+    from skimlm.benchmark import tuning
     from skimlm.model.ops.kernels import launch, tiles
     from skimlm.model.ops.kernels.rows import Shape
 

@@ -15,8 +15,8 @@ import skimlm
 from skimlm.data.batches import Batch
 from skimlm.data.conversation import Conversation
 from skimlm.data.mixture import Mixture
-from skimlm.data.tokenizer import load_tokenizer
 from skimlm.evaluation.loss import token_losses
+from skimlm.runs.tokenizers import load_tokenizer
 from tests.families import CHAT, Fed, each_family, write_family, write_model
 from tests.helpers import assert_close, compose, metrics, prose, refusal, succeeds, write_corpus
 from tests.test_pretrained import FINE_TUNE

@@ -6,8 +6,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from skimlm.evaluation.comparison import findings
-from skimlm.evaluation.comparison.runs import Run, best_of_each, group
+from skimlm.comparison import findings
+from skimlm.comparison.runs import Run, best_of_each, group
 from tests.helpers import QUICK, metrics, prose, refusal, run, succeeds, write_corpus
 
 GRID = "needle.samples=2", "needle.depths=[0,1]", "needle.lengths=[64,200]"

@@ -12,9 +12,19 @@ import pytest
 import torch
 
 import skimlm
-from skimlm.checkpoint import find_checkpoint, saved_steps
-from skimlm.hardware import peak_flops
-from tests.helpers import QUICK, ROOT, assert_same_weights, each_attention, metrics, refusal, succeeds, train
+from skimlm.runs.folder import find_checkpoint
+from skimlm.system.hardware import peak_flops
+from tests.helpers import (
+    QUICK,
+    ROOT,
+    assert_same_weights,
+    each_attention,
+    metrics,
+    refusal,
+    saved_steps,
+    succeeds,
+    train,
+)
 from tests.test_resume import assert_same_run, start, wait_for_step
 
 # Unequal weights in the batch, accumulation, and an odd number of validation batches.

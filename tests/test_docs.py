@@ -60,17 +60,20 @@ def home(tmp_path_factory):
     return home
 
 
-def train_here(overrides):
+def train_here(overrides, variables=None):
     """A process for each run would take most of the time, and tests/test_compare.py covers that."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(GlobalHydra.instance(), "hydra", None)
+        for name, value in (variables or {}).items():
+            patch.setenv(name, value)
         succeeds("train", *overrides)
+    return 0
 
 
 @pytest.fixture
 def at_home(home, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "home"))
-    monkeypatch.setattr("skimlm.training.series.train_apart", train_here)
+    monkeypatch.setattr("skimlm.comparison.series.train_apart", train_here)
     return tmp_path / "home"
 
 

@@ -9,10 +9,10 @@ import torch
 
 from skimlm.data.tokenizer import ByteTokenizer
 from skimlm.errors import is_out_of_memory
-from skimlm.evaluation.loss import training_loss
-from skimlm.hardware import memory_size, refusing_excess_memory
-from skimlm.terminal import size
-from skimlm.training.estimate import estimate
+from skimlm.model.loss import training_loss
+from skimlm.system.hardware import memory_size, refusing_excess_memory
+from skimlm.system.terminal import size
+from skimlm.training.dry_run import estimate
 from skimlm.training.placement import Placement
 from skimlm.training.rehearsal import Measured
 from tests.helpers import QUICK, compose, prose, refusal, run, succeeds, train, write_corpus
@@ -24,7 +24,7 @@ from tests.test_resume import assert_same_run, snapshot, start
 def alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SKIMLM_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("skimlm.training.run.DRY_RUN_SECONDS", 0)
+    monkeypatch.setattr("skimlm.training.dry_run.SECONDS", 0)
 
 
 def row(output, name):
@@ -32,10 +32,10 @@ def row(output, name):
 
 
 def limit_memory(monkeypatch, fits):
-    def limited(model, batch, compiled):
-        if not fits(len(batch.ids), model.recompute):
+    def limited(model, *batch, compiled):
+        if not fits(len(batch[0]), model.recompute):
             raise RuntimeError("CUDA error: out of memory")
-        return training_loss(model, batch, compiled)
+        return training_loss(model, *batch, compiled)
 
     monkeypatch.setattr("skimlm.training.learner.training_loss", limited)
 

@@ -12,10 +12,10 @@ import time
 import pytest
 import torch
 
-from skimlm.checkpoint import checkpoint_path, find_checkpoint, saved_steps
-from skimlm.paths import lock, replacing
+from skimlm.runs.folder import find_checkpoint
+from skimlm.system.paths import lock, replacing
 from skimlm.training import plan
-from tests.helpers import QUICK, ROOT, metrics, prose, refusal, succeeds, train
+from tests.helpers import QUICK, ROOT, checkpoint_path, metrics, prose, refusal, saved_steps, succeeds, train
 
 LONG = [*QUICK, "attention=dense", "trainer.max_steps=100000", "checkpoint.every_n_steps=100000"]
 FEW_NEEDLES = "needle.samples=1", "needle.depths=[0]", "needle.lengths=[64]"
@@ -82,7 +82,7 @@ def test_every_checkpoint_at_which_a_run_finished_is_kept(finished, tmp_path):
 
 def test_a_resume_holds_the_lock_before_it_reads(finished, tmp_path, monkeypatch):
     shutil.copytree(finished, "run")
-    probe = "from skimlm.paths import Path, lock; raise SystemExit(lock(Path('run/.lock'), False) is None)"
+    probe = "from skimlm.system.paths import Path, lock; raise SystemExit(lock(Path('run/.lock'), False) is None)"
 
     def reading(path):
         locked.append(subprocess.run([sys.executable, "-c", probe], env=os.environ | {"PYTHONPATH": ROOT}).returncode)

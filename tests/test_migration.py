@@ -8,10 +8,11 @@ import shutil
 
 import pytest
 
-from skimlm.checkpoint import find_checkpoint
 from skimlm.data.batches import TrainingBatches
-from skimlm.data.tokenizer import ByteTokenizer, load_tokenizer
-from skimlm.migration import ReleasedMixture, plan_released_stores, released_tokenizer
+from skimlm.data.tokenizer import ByteTokenizer
+from skimlm.runs.folder import find_checkpoint
+from skimlm.runs.migration import ReleasedMixture, plan_released_stores, released_tokenizer
+from skimlm.runs.tokenizers import load_tokenizer
 from tests.families import write_family
 from tests.helpers import ROOT, compose, prose, succeeds, write_corpus
 

@@ -6,8 +6,8 @@ import torch
 from skimlm.errors import UserError
 from skimlm.model.build import build_model
 from skimlm.model.cache import Buffers
+from skimlm.model.flops import parameter_count, training_flops_per_token, work_against_dense
 from skimlm.model.generation import Sampling, generate
-from skimlm.model.work import parameter_count, training_flops_per_token, work_against_dense
 from tests import oracle
 from tests.helpers import ATTENTIONS, DEVICE, assert_close, compose, each_backend, random_ids, small_model
 

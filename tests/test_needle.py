@@ -16,13 +16,14 @@ from skimlm.data.config import NeedleLessons
 from skimlm.data.lessons import Lessons
 from skimlm.data.puzzles import Question, draw_puzzle
 from skimlm.data.sources import builtin_prose
-from skimlm.data.tokenizer import ByteTokenizer, load_tokenizer
+from skimlm.data.tokenizer import ByteTokenizer
 from skimlm.errors import UserError
-from skimlm.evaluation.grid import Grid
-from skimlm.evaluation.needle import Reply, Search, reply, wilson_interval
-from skimlm.evaluation.subject import Subject
+from skimlm.evaluation.needle.grid import Grid
+from skimlm.evaluation.needle.scoring import NeedleTest, Reply, reply, wilson_interval
 from skimlm.model.build import build_model
 from skimlm.model.generation import generate
+from skimlm.runs.loaded_model import LoadedModel
+from skimlm.runs.tokenizers import load_tokenizer
 from tests.helpers import (
     SMALL_SHAPE,
     compose,
@@ -46,7 +47,7 @@ def search(task="single", length=400, tokenizer=BYTES, attention="window", hayst
     config = compose(f"attention={attention}", *SMALL_SHAPE)
     model = build_model(config.model, config.attention, len(tokenizer), backend="reference").double().eval()
     grid = Grid(tasks=[task], lengths=[length], depths=[0], samples=samples)
-    return Search(Subject(model, tokenizer, config.attention, 512), grid, haystack, **options)
+    return NeedleTest(LoadedModel(model, tokenizer, config.attention, 512), grid, haystack, **options)
 
 
 def reader(tokenizer):
@@ -81,12 +82,12 @@ def test_an_oracle_scores_everything_and_a_parrot_nothing(task, wording, tokeniz
         "copies the end": lambda episode, n: episode.ids[: episode.answers[0].start][-n:].tolist(),
     }
     for depth in (0, 0.5, 1):
-        assert grid.score(task, 500, depth, reader(tokenizer))["accuracy"] == 1
+        assert grid.score(task, 500, depth, reader(tokenizer)).accuracy == 1
         for name, cheat in cheats.items():
             cell = grid.score(
                 task, 500, depth, lambda _, episodes, n, cheat=cheat: [Reply(cheat(x, n), 0) for x in episodes]
             )
-            assert cell["accuracy"] == 0, name
+            assert cell.accuracy == 0, name
     for episode, question in grid.problems(task, 500, 0):
         assert question.is_answered_by(tokenizer.decode(episode.ids[500:]))
         assert tokenizer is BYTES or np.flatnonzero(episode.ids == 0).tolist() == [0], "a stray BOS"
@@ -140,7 +141,7 @@ def test_evaluation_needles_are_seeded_and_never_trained_on():
 @each_attention
 def test_replies_are_greedy_generation_and_teacher_forcing(attention):
     grid = search("multi_key", 200, attention=attention, samples=3)
-    model, episodes = grid.subject.model, [episode for episode, _ in grid.problems("multi_key", 200, 0.3)]
+    model, episodes = grid.loaded.model, [episode for episode, _ in grid.problems("multi_key", 200, 0.3)]
     for episode, got in zip(episodes, reply(model, episodes, 7), strict=True):
         ids = torch.from_numpy(episode.ids[None])
         assert got.generated == generate(model, [episode.ids[:200].tolist()], 7)[0]
@@ -157,8 +158,8 @@ def test_an_unmarked_cell_is_really_out_of_the_windows_reach():
         ((episode, _),) = grid.problems("single", 200, depth)
         ids = torch.from_numpy(episode.ids[None, :200]).repeat(2, 1)
         ids[1, episode.needle] = 0
-        reached = not torch.equal(*grid.subject.model(ids)[:, -1])
-        assert grid.score("single", 200, depth, reader(BYTES))["within_window_reach"] == reached
+        reached = not torch.equal(*grid.loaded.model(ids)[:, -1])
+        assert grid.score("single", 200, depth, reader(BYTES)).within_window_reach == reached
         outcomes.add(reached)
     assert outcomes == {False, True}
 
@@ -179,7 +180,7 @@ def test_a_pretrained_model_solves_the_natural_task_through_transformers():
         return [Reply(row, 0) for row in new.tolist()]
 
     grid = search(length=200, tokenizer=load_tokenizer(name), haystack=builtin_prose(), samples=8)
-    assert grid.score("single", 200, 0.25, answer)["accuracy"] >= 0.75
+    assert grid.score("single", 200, 0.25, answer).accuracy >= 0.75
 
 
 def test_the_confidence_interval():
@@ -236,7 +237,7 @@ def test_needles_during_training(trained):
 
 
 def test_an_interrupted_grid_keeps_its_finished_cells(trained, tmp_path, monkeypatch):
-    scored, score = [], Search.score
+    scored, score = [], NeedleTest.score
 
     def counting(self, *place):
         scored.append(place)
@@ -244,7 +245,7 @@ def test_an_interrupted_grid_keeps_its_finished_cells(trained, tmp_path, monkeyp
             raise KeyboardInterrupt
         return score(self, *place)
 
-    monkeypatch.setattr(Search, "score", counting)
+    monkeypatch.setattr(NeedleTest, "score", counting)
     assert run("needle", f"checkpoint={trained}", f"out={tmp_path}")[0] == 130 and len(cells(tmp_path)) == 3
     succeeds("needle", f"checkpoint={trained}", f"out={tmp_path}")
     assert len(cells(tmp_path)) == 6 and len(scored) == 7

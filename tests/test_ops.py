@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skimlm.errors import UserError
-from skimlm.model.ops import Band, Blocks, Layout, band_attention, dense_attention, nsa_attention, select_blocks, tiling
+from skimlm.model.ops import Band, Blocks, Layout, band_attention, dense_attention, nsa_attention, select_blocks
 from skimlm.model.ops.backend import describe_backend
+from skimlm.model.ops.reference import chunks
 from tests import oracle
 from tests.helpers import DEVICE, assert_close, boundaries_of, each_backend, needs_gpu, needs_triton, with_gradients
 
@@ -134,7 +135,7 @@ def test_any_settings_and_documents(backend, case):
 @each_backend
 def test_work_cut_into_many_chunks(backend, monkeypatch):
     for name, size in dict(TILE_SCORES=4096, TILE_KEYS=16, CHUNK_ROWS=256).items():
-        monkeypatch.setattr(tiling, name, size)
+        monkeypatch.setattr(chunks, name, size)
     if backend == "fused":
         monkeypatch.setattr("skimlm.model.ops.kernels.launch.CHUNK_BYTES", 40_000)
         monkeypatch.setattr("skimlm.model.ops.kernels.launch.SEGMENT_ROWS", 64)

@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import skimlm
-from skimlm.checkpoint import find_checkpoint
 from skimlm.data.sources import builtin_prose
 from skimlm.errors import UserError
 from skimlm.model.generation import generate
+from skimlm.runs.folder import find_checkpoint
 from tests import helpers
 from tests.helpers import (
     QUICK,

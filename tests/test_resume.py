@@ -15,20 +15,23 @@ import pytest
 import torch
 
 import skimlm
-from skimlm.checkpoint import Checkpoint, checkpoint_path, find_checkpoint, saved_steps
 from skimlm.errors import UserError
-from skimlm.evaluation.loss import training_loss
+from skimlm.model.loss import training_loss
+from skimlm.runs.checkpoint import Checkpoint
+from skimlm.runs.folder import find_checkpoint
 from skimlm.training import loop
 from tests.helpers import (
     QUICK,
     ROOT,
     assert_close,
     assert_same_weights,
+    checkpoint_path,
     each_attention,
     metrics,
     prose,
     refusal,
     run,
+    saved_steps,
     succeeds,
     train,
     weights,
@@ -249,7 +252,7 @@ def test_the_latest_and_the_best_checkpoints_are_kept(tmp_path, monkeypatch):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("poison", ["loss", "gradient"])
 def test_a_nonfinite_step_is_skipped_and_a_streak_stops_the_run(tmp_path, monkeypatch, optimizer, poison):
-    def poisoned(*arguments):
+    def poisoned(*arguments, compiled):
         loss = training_loss(*arguments)
         if next(steps) not in bad_steps:
             return loss

@@ -17,10 +17,11 @@ from skimlm.data.batches import TrainingBatches, validation_batches
 from skimlm.data.mixture import Mixture
 from skimlm.data.rows import TextRows
 from skimlm.data.store import open_store, plan_stores
-from skimlm.data.tokenizer import ByteTokenizer, from_files, load_tokenizer
+from skimlm.data.tokenizer import ByteTokenizer
 from skimlm.errors import UserError
 from skimlm.evaluation.loss import validation_metrics, validation_sums
-from skimlm.paths import cache_folder
+from skimlm.runs.tokenizers import from_files, load_tokenizer
+from skimlm.system.paths import cache_folder
 from tests.helpers import ROOT, compose, prose, refusal, succeeds, write_corpus, write_tokenizer
 from tests.test_files import source
 

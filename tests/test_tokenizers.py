@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import skimlm
 from skimlm.data.puzzles import Writer, draw_puzzle
-from skimlm.data.tokenizer import load_tokenizer
-from skimlm.terminal import RowPrinter
+from skimlm.runs.tokenizers import load_tokenizer
+from skimlm.system.terminal import RowPrinter
 from tests.families import FAMILIES, Fed, each_family, write_family, write_model
 from tests.helpers import QUICK, metrics, prose, refusal, succeeds, train, write_corpus
 from tests.test_files import source

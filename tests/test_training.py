@@ -16,15 +16,16 @@ import torch
 import yaml
 
 import skimlm
+from skimlm.benchmark.timing import peak_bytes
 from skimlm.data.batches import Batch
 from skimlm.data.mixture import Mixture
 from skimlm.data.tokenizer import ByteTokenizer
-from skimlm.evaluation import loss
-from skimlm.evaluation.benchmark.timing import peak_bytes
-from skimlm.evaluation.loss import token_losses, training_loss
+from skimlm.evaluation.loss import token_losses
+from skimlm.model import loss
 from skimlm.model.config import RopeScaling
+from skimlm.model.loss import training_loss
 from skimlm.settings import flatten
-from skimlm.terminal import RowPrinter
+from skimlm.system.terminal import RowPrinter
 from skimlm.training.optimizer import learning_rate
 from tests.helpers import (
     ATTENTIONS,
@@ -202,7 +203,7 @@ def test_a_dependent_setting_changes_the_result(tmp_path, base, change):
 def test_recomputing_and_a_chunked_loss_change_only_the_memory(attention, monkeypatch):
     (model, _), ids = small_model(attention, "model.layers=4"), random_ids(2, 150)
     batch = Batch(ids, ids.roll(1), torch.rand(2, 150, device=ids.device, dtype=torch.float64), None)
-    monkeypatch.setattr("skimlm.evaluation.loss.CHUNK_LOGITS", 50 * 8 * 7)
+    monkeypatch.setattr("skimlm.model.loss.CHUNK_LOGITS", 50 * 8 * 7)
 
     def gradients(total):
         return total, *torch.autograd.grad(3 * total, list(model.parameters()))
@@ -211,9 +212,9 @@ def test_recomputing_and_a_chunked_loss_change_only_the_memory(attention, monkey
     want, peaks = gradients((losses * batch.weights).sum()), []
     assert_close(token_losses(model, batch), losses, 1e-6)
     for model.recompute in (False, True):
-        for a, b in zip(gradients(training_loss(model, batch)), want, strict=True):
+        for a, b in zip(gradients(training_loss(model, *batch)), want, strict=True):
             assert_close(a, b, 1e-6)
-        peaks.append(peak_bytes(lambda: gradients(training_loss(model, batch)), ids.device))
+        peaks.append(peak_bytes(lambda: gradients(training_loss(model, *batch)), ids.device))
     assert peaks[1] < 0.7 * peaks[0]
 
 
@@ -249,7 +250,7 @@ def test_a_compiled_run_has_no_break_or_recompile_and_the_same_loss(tmp_path, at
 
 @pytest.mark.parametrize("where", ["gpu", "torch", "numpy"])
 def test_running_out_of_memory_names_the_settings_that_help(tmp_path, monkeypatch, where):
-    def greedy(*_):
+    def greedy(*_, **__):
         if where == "gpu":
             raise torch.OutOfMemoryError
         (torch if where == "torch" else np).empty(1 << 55)
@@ -262,9 +263,9 @@ def test_running_out_of_memory_names_the_settings_that_help(tmp_path, monkeypatc
 def test_a_compiled_loss_has_chunks_of_one_size(monkeypatch):
     (model, _), ids, sizes = small_model("dense"), random_ids(2, 150), []
     batch = Batch(ids, ids.roll(1), torch.rand(2, 150, device=ids.device, dtype=torch.float64), None)
-    monkeypatch.setattr(loss, "_chunk_rows", lambda _: 74)
+    monkeypatch.setattr(loss, "chunk_rows", lambda _: 74)
     monkeypatch.setattr(loss, "_compiled_chunk", lambda: lambda x, *rest: sizes.append(len(x)) or loss._chunk(x, *rest))
-    padded, plain = training_loss(model, batch, compiled=True), training_loss(model, batch)
+    padded, plain = training_loss(model, *batch, compiled=True), training_loss(model, *batch)
     assert sizes == [64] * 5
     for a, b in zip(*((x, *torch.autograd.grad(x, list(model.parameters()))) for x in (padded, plain)), strict=True):
         assert_close(a, b, 1e-6)

@@ -15,8 +15,10 @@ class Dense(Attention):
         super().__init__(config)
 
     def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
-        q, (k, v) = context.rotate(self.q(x)), self.kv(x)
-        k, v = cache.all("k", context.rotate(k)), cache.all("v", v)
+        q = context.rotate(self.q(x))
+        k, v = self.kv(x)
+        k = cache.all("k", context.rotate(k))
+        v = cache.all("v", v)
         return self.out(dense_attention(q, k, v, layout=context.layout, backend=context.backend).flatten(2))
 
     def pairs(self, length: int) -> float:

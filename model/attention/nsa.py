@@ -53,7 +53,9 @@ class NSA(Attention):
         super().__init__(config)  # its `kv` serves the selected branch
         self.blocks = Blocks(compress_block, compress_stride, select_block, select_count)
         self.blocks.check()
-        self.window, self.local_reach, self.branches = window, window - 1, branches
+        self.window = window
+        self.local_reach = window - 1
+        self.branches = branches
         self.kv_cmp = None if shared_kv else KeyValue(config)
         self.kv_win = None if shared_kv else KeyValue(config)
         self.compress_k = Compressor(compress_block, config.head_dim, compressor == "mlp")
@@ -70,7 +72,9 @@ class NSA(Attention):
             inside = context.rope.within_block(blocks.shape[2], x.dtype)
             return context.rope.at(begins, x.dtype)(self.compress_k(inside(blocks)))
 
-        layout, band, q = context.layout, self.blocks.compressed, context.rotate(self.q(x))
+        layout = context.layout
+        band = self.blocks.compressed
+        q = context.rotate(self.q(x))
         k_cmp = cache.pooled("k_cmp", k_cmp, layout.positions, band, compress_keys)
         gates = self.gates(x).unflatten(2, (-1, 3)).sigmoid()
         if len(self.branches) < 3:

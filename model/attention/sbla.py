@@ -61,16 +61,19 @@ class SBLA(Attention):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
-        q, (k, v) = context.rotate(self.q(x)), self.kv(x)
+        q = context.rotate(self.q(x))
+        k, v = self.kv(x)
         near = self._near(q, context.rotate(k), v, context, cache)
         far = self._far(v.flatten(2), context, cache)
         return self.dropout(self.norm(self.out(near.flatten(2)) + self.gate.sigmoid() * self.latent_out(far)))
 
     def _near(self, q: Tensor, k: Tensor, v: Tensor, context: Context, cache: Buffers) -> Tensor:
         if self.hybrid:
-            k, v = cache.all("k", k), cache.all("v", v)
+            k = cache.all("k", k)
+            v = cache.all("v", v)
             return dense_attention(q, k, v, layout=context.layout, backend=context.backend)
-        k, v = cache.recent("k", k, self.local_reach), cache.recent("v", v, self.local_reach)
+        k = cache.recent("k", k, self.local_reach)
+        v = cache.recent("v", v, self.local_reach)
         return band_attention(q, k, v, self.near, layout=context.layout, backend=context.backend)
 
     def _far(self, v: Tensor, context: Context, cache: Buffers) -> Tensor:
@@ -121,7 +124,8 @@ class SBLA(Attention):
     def imitate(self, x: Tensor, context: Context, target: Tensor) -> None:
         """The norm discards each token's scale, so the best start is a line through each channel, by least squares."""
         self.norm.reset_parameters()
-        normed, target = self(x, context, Buffers())[0, 1:], target[0, 1:]  # a first token's output is unlike any other
+        normed = self(x, context, Buffers())[0, 1:]
+        target = target[0, 1:]  # a first token's output is unlike any other
         centred = normed - normed.mean(0)
         self.norm.weight.copy_((centred * target).sum(0) / centred.square().sum(0).clamp(min=1e-6))
         self.norm.bias.copy_((target - self.norm.weight * normed).mean(0))

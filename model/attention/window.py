@@ -14,10 +14,12 @@ class Window(Attention):
     @validate_call
     def __init__(self, config: ModelConfig, *, window: Size) -> None:
         super().__init__(config)
-        self.band, self.local_reach = Band.window(window), window - 1
+        self.band = Band.window(window)
+        self.local_reach = window - 1
 
     def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
-        q, (k, v) = context.rotate(self.q(x)), self.kv(x)
+        q = context.rotate(self.q(x))
+        k, v = self.kv(x)
         k = cache.recent("k", context.rotate(k), self.local_reach)
         v = cache.recent("v", v, self.local_reach)
         return self.out(band_attention(q, k, v, self.band, layout=context.layout, backend=context.backend).flatten(2))

@@ -13,7 +13,7 @@ from torch import Tensor
 from skimlm.errors import UserError
 from skimlm.model.ops import reference
 from skimlm.model.ops.backend import Backend, checked_backend, resolve_backend
-from skimlm.model.ops.geometry import Band, Blocks, Layout
+from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys
 
 __all__ = ["Backend", "Band", "Blocks", "Layout", "band_attention", "dense_attention", "nsa_attention", "select_blocks"]
 
@@ -85,7 +85,7 @@ def nsa_attention(
         _check_key_count(name, k, band, layout)
         if v.shape[2:] != v_slc.shape[2:]:
             raise UserError(f"the branches' values differ in heads or size: {tuple(v.shape)} and {tuple(v_slc.shape)}")
-    kv = [_not_empty(k_cmp), _not_empty(v_cmp), k_slc, v_slc, k_win, v_win]
+    kv = NsaKeys(_not_empty(k_cmp), _not_empty(v_cmp), k_slc, v_slc, k_win, v_win)
     return _path(backend, q, v_slc, Band.window(window), blocks).nsa_attention(q, kv, gates, blocks, window, layout)
 
 

@@ -37,6 +37,17 @@ class Layout:
         return cls(columns - starts, starts)
 
 
+class NsaKeys(NamedTuple):
+    """The keys and values of NSA's compressed, selected and window branches."""
+
+    k_cmp: Tensor
+    v_cmp: Tensor
+    k_slc: Tensor
+    v_slc: Tensor
+    k_win: Tensor
+    v_win: Tensor
+
+
 class Band(NamedTuple):
     """A rule that gives each query one run of keys. The default is causal attention.
 

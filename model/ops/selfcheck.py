@@ -14,7 +14,7 @@ from skimlm.model.ops.backend import is_interpreted
 from skimlm.model.ops.geometry import Band, Blocks
 from skimlm.model.ops.kernels import tiles
 from skimlm.model.ops.trial import Trial, Usage
-from skimlm.paths import cache_folder
+from skimlm.system.paths import cache_folder
 
 QUERIES = 1024  # enough for many programs to add to one address
 EMULATED_QUERIES = 48  # without a card the kernels are slow, and programs never run at once
@@ -24,7 +24,8 @@ EMULATED_QUERIES = 48  # without a card the kernels are slow, and programs never
 def check(wanted: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> str | None:
     """`sizes` are a `Usage`'s, in its order. A failure under `auto` is announced, and ends its trust in any kernel."""
     heads, kv_heads, dim, value_dim, *rule = sizes
-    band, blocks = rule[: len(Band._fields)], rule[len(Band._fields) :]
+    band = rule[: len(Band._fields)]
+    blocks = rule[len(Band._fields) :]
     usage = Usage(device, dtype, heads, kv_heads, dim, value_dim, Band(*band), Blocks(*blocks) if blocks else None)
     reason = failure(usage, torch.backends.cuda.matmul.fp32_precision)
     if reason and wanted == "auto":

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from skimlm.model.ops import reference
-from skimlm.model.ops.geometry import Band, Blocks, Layout
+from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys
 from skimlm.model.ops.kernels import fused
 from skimlm.model.ops.kernels.launch import precision_of
 from skimlm.model.ops.kernels.rows import Shape
@@ -115,7 +115,8 @@ class Trial:
         return None
 
     def _results(self, path: ModuleType, dtype: torch.dtype) -> dict[str, Tensor]:
-        usage, layout = self.usage, self.layout
+        usage = self.usage
+        layout = self.layout
         leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in self.inputs.items()}
         counted = self.counted.repeat_interleave(usage.heads // usage.kv_heads, 2)[..., None]
 
@@ -125,7 +126,7 @@ class Trial:
             if usage.blocks is None:
                 return path.band_attention(q[:, tokens], *rest, usage.band, here)
             *kv, gates = rest
-            out = path.nsa_attention(q[:, tokens], kv, gates[:, tokens], usage.blocks, usage.band.units, here)
+            out = path.nsa_attention(q[:, tokens], NsaKeys(*kv), gates[:, tokens], usage.blocks, usage.band.units, here)
             return out * counted[rows, tokens]
 
         out = attend(torch.arange(2, device=usage.device), slice(None))
@@ -145,6 +146,7 @@ def _clear_picks(q: Tensor, k_cmp: Tensor, blocks: Blocks, layout: Layout) -> Te
 
 def errors(found: Tensor, expected: Tensor) -> tuple[float, float]:
     """Relative errors: of the whole tensor, and of its worst row. NaN if anything is not finite."""
-    off, size = (found - expected).norm(dim=-1), expected.norm(dim=-1)
+    off = (found - expected).norm(dim=-1)
+    size = expected.norm(dim=-1)
     typical = size.square().mean().sqrt() + 0.05  # some gradients are zero throughout
     return float(off.square().mean().sqrt() / typical), float((off / (size + typical)).max())

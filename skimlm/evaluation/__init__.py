@@ -1,1 +1,7 @@
 """Evaluations and benchmarks."""
+
+from functools import partial
+
+from skimlm import submodule
+
+__getattr__ = partial(submodule, __name__)

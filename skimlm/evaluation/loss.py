@@ -1,87 +1,33 @@
-"""The loss of a batch, and of held-out text."""
+"""Losses on text."""
 
-import functools
 import math
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from skimlm.data.batches import Batch
+from skimlm.errors import UserError
 from skimlm.model.decoder import Decoder
-
-CHUNK_LOGITS = 1 << 27  # the most that exist at once
-
-
-def _chunk_rows(head: Tensor) -> int:
-    # On a CPU, smaller chunks stay in the cache.
-    return max(CHUNK_LOGITS // len(head) // (1 if head.is_cuda else 8), 1)
+from skimlm.model.loss import chunk_rows
 
 
 @torch.no_grad()
-def token_losses(model: Decoder, batch: Batch) -> Tensor:
-    """Nats for each target, `[B, T]`."""
-    hidden = model.hidden_states(batch.ids, boundaries=batch.boundaries)
-    rows = _chunk_rows(model.head.weight)
-    chunks = zip(hidden.flatten(0, 1).split(rows), batch.targets.flatten().split(rows), strict=True)
-    return torch.cat([F.cross_entropy(model.head(x).float(), y, reduction="none") for x, y in chunks]).view_as(
-        batch.ids
-    )
-
-
-def training_loss(model: Decoder, batch: Batch, compiled: bool = False) -> Tensor:
-    """The weighted sum of `token_losses`."""
+def token_losses(model: Decoder, batch: Batch | Tensor | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+    """Nats for each target of a batch, `[B, T]`. Of plain ids, `[T]` or `[B, T]`, all but the first are targets."""
+    if not isinstance(batch, Batch):
+        ids = torch.as_tensor(batch, device=model.device).long()
+        if ids.ndim not in (1, 2) or ids.shape[-1] < 2:
+            raise UserError(f"ids must be [T] or [B, T], with two tokens or more, not {tuple(ids.shape)}")
+        rows = torch.atleast_2d(ids)
+        losses = token_losses(model, Batch(rows[:, :-1], rows[:, 1:], torch.ones_like(rows[:, 1:]), None))
+        return losses if ids.ndim == 2 else losses[0]
     hidden = model.hidden_states(batch.ids, boundaries=batch.boundaries).flatten(0, 1)
-    targets, weights, rows = batch.targets.flatten(), batch.weights.flatten(), _chunk_rows(model.head.weight)
-    if compiled and len(hidden) > rows:
-        # A shorter last chunk would compile a second graph, so all get one size, filled up with rows of no weight.
-        count = math.ceil(len(hidden) / rows)
-        rows = 8 * math.ceil(len(hidden) / (8 * count))  # tensor cores want a multiple of 8
-        spare = -len(hidden) % rows
-        hidden = F.pad(hidden, (0, 0, 0, spare))
-        targets = F.pad(targets, (0, spare))
-        weights = F.pad(weights, (0, spare))
-    return _HeadLoss.apply(hidden, model.head.weight, targets, weights, rows, _compiled_chunk() if compiled else _chunk)
-
-
-def _chunk(x: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    log_p = (x @ head.T).float().log_softmax(-1)
-    is_target = torch.arange(len(head), device=x.device) == targets[:, None]
-    dlogits = (((log_p * math.log2(math.e)).exp2() - is_target.float()) * weights[:, None]).to(x.dtype)
-    return -(log_p.gather(1, targets[:, None])[:, 0] * weights).sum(), dlogits @ head, dlogits.T @ x
-
-
-@functools.cache
-def _compiled_chunk() -> Any:
-    return torch.compile(_chunk, dynamic=False)
-
-
-class _HeadLoss(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits exist, so none are kept and none are computed twice.
-
-    `F.linear_cross_entropy` does much the same, but torch 2.11 lacks it.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, rows: int, step: Any
-    ) -> Tensor:
-        loss = weights.new_zeros(())
-        dhidden = torch.empty_like(hidden)
-        dhead = torch.zeros_like(head)
-        cast = head.detach().to(hidden.dtype)
-        for x, y, w, dx in zip(*(t.split(rows) for t in (hidden.detach(), targets, weights, dhidden)), strict=True):
-            part, dx[:], dhead_part = step(x, cast, y, w)
-            loss, dhead = loss + part, dhead.add_(dhead_part)
-        ctx.save_for_backward(dhidden, dhead)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-        dhidden, dhead = ctx.saved_tensors
-        return dhidden * dloss, dhead * dloss, None, None, None, None
+    size = chunk_rows(model.head.weight)
+    chunks = zip(hidden.split(size), batch.targets.flatten().split(size), strict=True)
+    losses = torch.cat([F.cross_entropy(model.head(x).float(), y, reduction="none") for x, y in chunks])
+    return losses.view(batch.ids.shape)
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from skimlm.data.config import DataConfig
 from skimlm.errors import UserError
-from skimlm.evaluation.grid import Grid
+from skimlm.evaluation.needle.grid import Grid
 from skimlm.model.config import ModelConfig
 from skimlm.settings import (
     Accelerator,
@@ -56,6 +56,12 @@ class TrainerConfig(Settings):
     shard: bool
     recompute: bool
     compile: Switch
+    callbacks: list[dict[str, Any]] = []  # noqa: RUF012 (pydantic copies it)
+    loggers: list[dict[str, Any]] = []  # noqa: RUF012
+
+    @property
+    def runs_code(self) -> bool:
+        return bool(self.callbacks or self.loggers)
 
 
 class CheckpointConfig(Settings):

@@ -1,16 +1,18 @@
 """A model and its optimizer, set up on this rank's device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from lightning.fabric import Fabric
 from torch import Tensor, nn
 
-from skimlm.data.batches import Batch
-from skimlm.evaluation.loss import training_loss
-from skimlm.hardware import autocast
+from skimlm.data.batches import Batch, TrainingBatches
+from skimlm.data.rows import Row
+from skimlm.data.tokenizer import Tokenizer
 from skimlm.model.decoder import Decoder
+from skimlm.model.loss import training_loss
+from skimlm.system.hardware import autocast
 from skimlm.training import sharding
 from skimlm.training.config import RunConfig
 from skimlm.training.optimizer import Optimizer
@@ -27,7 +29,7 @@ class Loss(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         with autocast(self.placement.device, self.placement.dtype):
-            return training_loss(self.model, batch, self.placement.compile)
+            return training_loss(self.model, *batch, compiled=self.placement.compile)
 
 
 class Learner:
@@ -41,6 +43,12 @@ class Learner:
             model.compile_layers()
         self.loss = fabric.setup_module(Loss(model, placement), move_to_device=not placement.sharded)
         self.optimizer = Optimizer(model, config.optimizer)
+
+    def batches(self, sample: Callable[[int, int], Row], packed: bool, tokenizer: Tokenizer) -> TrainingBatches:
+        config = self.config
+        return TrainingBatches(
+            sample, packed, config.data, tokenizer, config.seed, config.trainer.max_steps, self.placement.micro_batch
+        )
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from skimlm.data.batches import Batch
-from skimlm.training import saving, validation
+from skimlm.data.batches import Batch, TrainingBatches
+from skimlm.training import validation
 from skimlm.training.learner import Learner
 from skimlm.training.metrics import Metrics
 from skimlm.training.optimizer import learning_rate
@@ -17,40 +17,48 @@ from skimlm.training.state import RunState
 from skimlm.training.stopping import StopRequest, ignore_stop_signals
 
 
-def fit(run: RunState, metrics: Metrics, stop: StopRequest) -> None:
-    config, batches = run.config, _this_ranks_batches(run)
+def fit(run: RunState, all_batches: TrainingBatches, metrics: Metrics, stop: StopRequest) -> None:
+    config = run.config
+    fabric = run.learner.fabric
+    batches = _this_ranks_share(run, all_batches)
+    fabric.call("on_train_start", run=run)
     while run.step < config.trainer.max_steps and not stop.exit_code:
         loss, norm = train_step(run.learner, batches, run.step, run.learner.placement.accumulation)
         run.step += 1
+        fabric.call("on_step_end", run=run, loss=loss)
         time_to_log = metrics.note_step(loss, norm)
 
         last = run.step == config.trainer.max_steps
         stopping = not last and stop.agree()
         # A validation that is due still runs, or the log would differ from an unbroken run's.
         validating = last or run.step % config.trainer.validate_every_n_steps == 0
-        searching = config.needle.every_n_steps and (last or run.step % config.needle.every_n_steps == 0)
+        finding_needles = config.needle.every_n_steps and (last or run.step % config.needle.every_n_steps == 0)
         time_to_save = run.step % config.checkpoint.every_n_steps == 0
-        if not (time_to_log or validating or searching or time_to_save or stopping):
+        if not (time_to_log or validating or finding_needles or time_to_save or stopping):
             continue
 
         rows = metrics.collect()
         if validating:
             rows[-1] |= validation.validate(run)
-        if searching:
+        if finding_needles:
             rows[-1] |= validation.find_needles(run, metrics.tracker)
         metrics.write(rows)
 
         validates_finite = math.isfinite(rows[-1].get("val/loss", 0))
         if last and not validates_finite:
             raise metrics.diverged()
-        if last or stopping or (time_to_save and validates_finite and not metrics.nonfinite_steps):
-            saving.save(run, metrics)
+        healthy = validates_finite and not metrics.nonfinite_steps
+        if (last or stopping or (time_to_save and healthy)) and not run.save(metrics.validation_losses):
+            raise metrics.diverged()
         metrics.restart_clock()
+    fabric.call("on_train_end", run=run)
 
 
 def train_step(learner: Learner, batches: Iterator[Batch], step: int, passes: int) -> tuple[Tensor, Tensor]:
     """One update from the next `passes` micro-batches. Returns the loss, and the gradients' norm before clipping."""
-    fabric, config, losses = learner.fabric, learner.config, []
+    fabric = learner.fabric
+    config = learner.config
+    losses = []
     for index in range(passes):
         batch = next(batches).to(fabric.device)
         # Dropout then repeats after a resume, with no generator state to save.
@@ -67,12 +75,12 @@ def train_step(learner: Learner, batches: Iterator[Batch], step: int, passes: in
     return loss, norm
 
 
-def _this_ranks_batches(run: RunState) -> Iterator[Batch]:
+def _this_ranks_share(run: RunState, batches: TrainingBatches) -> Iterator[Batch]:
     fabric = run.learner.fabric
     each_step = fabric.world_size * run.learner.placement.accumulation
     mine = range(run.step * each_step + fabric.global_rank, run.config.trainer.max_steps * each_step, fabric.world_size)
     loader = DataLoader(
-        run.batches,
+        batches,
         batch_size=None,
         sampler=mine,
         num_workers=run.config.data.workers,

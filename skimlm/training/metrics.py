@@ -1,4 +1,4 @@
-"""A row of metrics for every step: to `metrics.jsonl`, wandb and the progress bar."""
+"""A row of metrics for every step: to `metrics.jsonl`, wandb, the user's loggers and the progress bar."""
 
 import math
 import re
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from skimlm.errors import UserError
-from skimlm.hardware import device_name, peak_flops, peak_memory
-from skimlm.model.work import training_flops_per_token
-from skimlm.run_folder import Row
-from skimlm.terminal import progress_bar
-from skimlm.tracking import Tracker
+from skimlm.model.flops import training_flops_per_token
+from skimlm.runs.folder import Row
+from skimlm.runs.tracking import Tracker
+from skimlm.system.hardware import device_name, peak_flops, peak_memory
+from skimlm.system.terminal import progress_bar
 from skimlm.training.optimizer import learning_rate
 from skimlm.training.state import RunState
 
@@ -38,7 +38,7 @@ class Metrics:
         self._peak_flops = peak and peak * placement.devices
         earlier = run.folder.read_metrics() if self.writes else []
         self._seconds: float = earlier[-1]["seconds"] if earlier else 0.0
-        self.validation_losses = {row["step"]: row["val/loss"] for row in earlier if row.get("val/loss") is not None}
+        self.validation_losses = run.folder.validation_losses() if self.writes else {}
         self._bar = progress_bar(
             "training",
             config.trainer.max_steps,
@@ -64,7 +64,8 @@ class Metrics:
         values = torch.stack([x for _, x in self._pending]).tolist()
         config = self.run.config
         tokens = config.step_tokens
-        seconds, rows = (time.perf_counter() - self._since) / len(values), []
+        seconds = (time.perf_counter() - self._since) / len(values)
+        rows = []
         for (step, _), (loss, norm) in zip(self._pending, values, strict=True):
             self._seconds += seconds
             self.nonfinite_steps = 0 if math.isfinite(loss + norm) else self.nonfinite_steps + 1
@@ -90,6 +91,7 @@ class Metrics:
             self.run.folder.append_metrics(rows)
             for row in rows:
                 self.tracker.log(row)
+                self.run.learner.fabric.log_dict({key: x for key, x in row.items() if x is not None}, row["step"])
             self._bar.set_postfix_str(
                 f"loss {last['train/loss']:.3f}, {last['tokens_per_second']:,.0f} tokens/s", False
             )
@@ -115,3 +117,5 @@ class Metrics:
 
     def close(self) -> None:
         self._bar.close()
+        for logger in self.run.learner.fabric.loggers:
+            logger.finalize("finished")

@@ -4,8 +4,11 @@ import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
+import hydra
 import torch
+from hydra.errors import InstantiationException
 from lightning.fabric import Fabric
 from lightning.fabric.plugins.environments import (
     ClusterEnvironment,
@@ -15,11 +18,11 @@ from lightning.fabric.plugins.environments import (
 )
 from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 
-from skimlm.errors import UserError
-from skimlm.hardware import pick_device, pick_dtype
+from skimlm.errors import UserError, first_line
 from skimlm.model.ops.backend import resolve_backend, wants_compiling
+from skimlm.system.hardware import pick_device, pick_dtype
 from skimlm.training import ranks, sharding
-from skimlm.training.config import RunConfig
+from skimlm.training.config import RunConfig, TrainerConfig
 
 
 def cluster() -> ClusterEnvironment:
@@ -29,6 +32,22 @@ def cluster() -> ClusterEnvironment:
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         return SLURMEnvironment(auto_requeue=False)
     return LightningEnvironment()
+
+
+def is_launched_for_us() -> bool:
+    """Whether torchrun or srun has started the ranks."""
+    return not isinstance(cluster(), LightningEnvironment)
+
+
+def _built(settings: dict[str, Any], key: str) -> Any:
+    if "_target_" not in settings:
+        raise UserError(f"each entry of {key} needs a _target_, which names its class")
+    try:
+        return hydra.utils.instantiate(settings, _convert_="all")
+    except InstantiationException as error:
+        raise UserError(
+            f"{key}: {settings['_target_']} cannot be built ({first_line(error.__cause__ or error)})"
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -50,8 +69,7 @@ class Placement:
         device = pick_device(config.trainer.accelerator)
         resolve_backend(config.backend, device)
         available = torch.cuda.device_count() if device.type == "cuda" else None
-        launcher = cluster()
-        started = None if isinstance(launcher, LightningEnvironment) else launcher.world_size()
+        started = cluster().world_size() if is_launched_for_us() else None
         if trainer.nodes > 1 and started is None:
             raise UserError(f"trainer.nodes={trainer.nodes} needs torchrun or srun to start the processes")
         per_node = ((started or 0) // trainer.nodes or available or 1) if trainer.devices == "auto" else trainer.devices
@@ -83,7 +101,7 @@ class Placement:
             recompute=trainer.recompute,
         )
 
-    def launch(self) -> Fabric:
+    def launch(self, trainer: TrainerConfig) -> Fabric:
         """Start this node's other ranks, unless torchrun or srun has, and join them all."""
         strategy: Strategy | str = "auto"
         if self.sharded:
@@ -99,6 +117,8 @@ class Placement:
             num_nodes=self.nodes,
             strategy=strategy,
             plugins=[cluster()],
+            callbacks=[_built(settings, "trainer.callbacks") for settings in trainer.callbacks],
+            loggers=[_built(settings, "trainer.loggers") for settings in trainer.loggers],
         )
         fabric.launch()
         ranks.host_group()

@@ -7,14 +7,15 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
-from skimlm.checkpoint import Checkpoint, checkpoint_path, find_checkpoint, newest_checkpoint, run_of, saved_steps
 from skimlm.errors import UserError
-from skimlm.paths import check_destination, is_writable, lock, unused
-from skimlm.run_folder import RUN_FILES, RunFolder
+from skimlm.runs.checkpoint import Checkpoint
+from skimlm.runs.folder import RunFolder, find_checkpoint
+from skimlm.runs.saved_model import SavedModel
 from skimlm.settings import assign, differences, flatten
-from skimlm.trained import Trained
+from skimlm.system import run_files
+from skimlm.system.paths import check_destination, is_writable, unused
 from skimlm.training.config import RunConfig
 
 # The weights, the optimizer's state or the order of the data would no longer fit.
@@ -39,7 +40,7 @@ class Plan:
     checkpoint: Checkpoint | None = None
     parent: RunFolder | None = None  # the run that a new folder branches from
     held: BinaryIO | None = None
-    source: Trained | None = None  # of `init_from`
+    source: SavedModel | None = None  # of `init_from`
 
     @property
     def first_step(self) -> int:
@@ -47,18 +48,12 @@ class Plan:
 
     def claim(self) -> None:
         """Make the folder this process's, and bring its files to the step that training starts from."""
-        folder, step = self.folder, self.first_step
-        check_destination(folder.path, "run_dir")
+        check_destination(self.folder.path, "run_dir")
         if self.held is None:
-            self.held = _lock(folder)
-            if folder.config_file.exists():
-                raise UserError(f"another process has just started a run in {folder.path}: choose another run_dir")
-        for damaged in (checkpoint_path(folder.path, later) for later in saved_steps(folder.path) if later > step):
-            damaged.rename(unused(damaged.with_suffix(".damaged")))
-        for leftover in [*folder.path.glob(".*.partial"), *folder.path.glob("checkpoints/.*.partial")]:
-            leftover.unlink()
-        folder.write_config(self.config.plain())
-        folder.write_metrics([row for row in (self.parent or folder).read_metrics() if row["step"] <= step])
+            self.held = self.folder.lock()
+            if self.folder.config_file.exists():
+                raise UserError(f"another process has just started a run in {self.folder.path}: choose another run_dir")
+        self.folder.start_at(self.first_step, self.config.plain(), (self.parent or self.folder).read_metrics())
 
     def drop_extension(self) -> bool:
         """Bring a finished run's files back to its last checkpoint, if a longer run from there never saved."""
@@ -68,7 +63,10 @@ class Plan:
         self.claim()
         return True
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         if self.held:
             self.held.close()
 
@@ -82,32 +80,31 @@ def plan_run(config: RunConfig, run_dir: Path | None) -> Plan:
     return _enter(config, run_dir or _chosen_folder() or _default_folder(config))
 
 
-def plan_resume(source: Path, overrides: Mapping[str, Any], run_dir: Path | None) -> Plan:
+def plan_resume(source: Path, overrides: Mapping[str, Any], run_dir: Path | None, trust_code: bool) -> Plan:
     """Continue in place. From any checkpoint but a run's newest, branch into a new folder and leave the run alone."""
-    home, run_dir = run_of(source), run_dir or _chosen_folder()
-    in_place = home is not None and (run_dir is None or run_dir.resolve() == home.resolve())
+    home = RunFolder.around(source)
+    run_dir = run_dir or _chosen_folder()
+    in_place = home is not None and (run_dir is None or run_dir.resolve() == home.path.resolve())
     # The lock comes first, or a process that is still stopping could save after we have read.
-    held = _lock(RunFolder(home)) if home and in_place else None
+    held = _lock(home) if home and in_place else None
     checkpoint = find_checkpoint(source)
-    step, saved = checkpoint.global_step, RunConfig.parse(checkpoint.config)
-    if home and in_place:
-        folder = RunFolder(home)
-        if source.is_dir() or step == max(saved_steps(home), default=step):
-            # An earlier resume may have changed settings, and been killed before it saved.
-            pending = {key: new for key, (_, new) in differences(checkpoint.config, folder.read_config()).items()}
-            config = _apply(checkpoint, _overridden(saved, pending), overrides)
-            return Plan(config, folder, checkpoint, held=held)
-        if held:
-            held.close()
-        if run_dir:
-            raise UserError(
-                f"{home} has checkpoints after step {step}, which would be overwritten: set another run_dir"
-            )
-    config = _apply(checkpoint, saved, overrides)
-    name = home.resolve() if home else Path("runs", config.attention_name)
+    step = checkpoint.global_step
+    saved = RunConfig.parse(checkpoint.config)
+    if home and in_place and (source.is_dir() or step == max(home.saved_steps(), default=step)):
+        # An earlier resume may have changed settings, and been killed before it saved.
+        pending = differences(saved.plain(), RunConfig.parse(home.read_config()).plain())
+        saved = _overridden(saved, {key: new for key, (_, new) in pending.items()})
+        return Plan(_continued(checkpoint, saved, overrides, trust_code), home, checkpoint, held=held)
+    if held:
+        held.close()
+    if in_place and run_dir:
+        raise UserError(f"{run_dir} has checkpoints after step {step}, which would be overwritten: set another run_dir")
+    config = _continued(checkpoint, saved, overrides, trust_code)
+    name = home.path.resolve() if home else Path("runs", config.attention_name)
     plan = _enter(config, run_dir or unused(name.with_name(f"{name.name}-from-{step}")))
     if plan.checkpoint is None:
-        plan.checkpoint, plan.parent = checkpoint, RunFolder(home) if home else None
+        plan.checkpoint = checkpoint
+        plan.parent = home
     return plan
 
 
@@ -123,12 +120,16 @@ def _overridden(config: RunConfig, overrides: Mapping[str, Any]) -> RunConfig:
     return RunConfig.parse(settings)
 
 
-def _apply(checkpoint: Checkpoint, before: RunConfig, overrides: Mapping[str, Any]) -> RunConfig:
+def _continued(checkpoint: Checkpoint, before: RunConfig, overrides: Mapping[str, Any], trust_code: bool) -> RunConfig:
+    for key in ("callbacks", "loggers"):
+        if getattr(before.trainer, key) and f"trainer.{key}" not in overrides and not trust_code:
+            raise UserError(f"this run has trainer.{key}, which run code: pass trust_code=true, or trainer.{key}=[]")
     config = _overridden(before, overrides)
     if config.hub_budget and before.data.max_tokens == before.hub_budget and "data.max_tokens" not in overrides:
         # The budget was ours and not the user's, so it grows with the run.
         config = config.with_budget(max(config.hub_budget, checkpoint.config["data"]["max_tokens"] or 0))
-    step, last = checkpoint.global_step, config.trainer.max_steps
+    step = checkpoint.global_step
+    last = config.trainer.max_steps
     if last < step:
         raise UserError(f"trainer.max_steps={last} lies before step {step}: raise it")
     if last == step != checkpoint.config["trainer"]["max_steps"]:
@@ -139,15 +140,15 @@ def _apply(checkpoint: Checkpoint, before: RunConfig, overrides: Mapping[str, An
 def _enter(config: RunConfig, path: Path) -> Plan:
     folder = RunFolder(path)
     if not folder.config_file.exists():
-        check_destination(path, "run_dir", RUN_FILES if is_first_process() else ())
+        check_destination(path, "run_dir", run_files.RESULTS if is_first_process() else ())
         return Plan(config, folder)
     earlier = RunConfig.parse(folder.read_config()).plain()
     changed = [item for item in differences(earlier, config.plain()).items() if not _is_grid(item[0])]
-    if changed and not _failed_at_start(folder):
+    if changed and not folder.failed_at_start():
         key, (old, new) = changed[0]
         raise UserError(f"{path} holds a run with {key}={old}, not {new}: choose another run_dir, or use resume={path}")
     held = _lock(folder)
-    return Plan(config, folder, newest_checkpoint(path), held=held)
+    return Plan(config, folder, folder.newest_checkpoint(), held=held)
 
 
 def _is_grid(key: str) -> bool:
@@ -155,18 +156,9 @@ def _is_grid(key: str) -> bool:
     return key.startswith("needle.")
 
 
-def _failed_at_start(folder: RunFolder) -> bool:
-    """Such a run has no result to protect, and cannot be resumed with the settings that would mend it."""
-    validated = any(row.get("val/loss") is not None for row in folder.read_metrics())
-    return folder.about_file.exists() and not validated and not any((folder.path / "checkpoints").glob("step_*"))
-
-
 def _lock(folder: RunFolder) -> BinaryIO | None:
-    if not is_first_process() or not is_writable(folder.path):  # which `claim` will say, if it is ever written to
-        return None
-    if (held := lock(folder.path / ".lock", wait=False)) is None:
-        raise UserError(f"another process is training in {folder.path}: wait for it, stop it, or set another run_dir")
-    return held
+    """If the folder is read-only, `claim` will say so."""
+    return folder.lock() if is_first_process() and is_writable(folder.path) else None
 
 
 def _chosen_folder() -> Path | None:
@@ -176,6 +168,7 @@ def _chosen_folder() -> Path | None:
 def _default_folder(config: RunConfig) -> Path:
     if job := os.environ.get("SLURM_JOB_ID"):
         # A requeued job keeps its id, and so finds its own run and no other job's.
-        digest = hashlib.sha256(config.model_dump_json().encode()).hexdigest()[:6]
+        settings = config.model_dump_json(exclude={"trainer": {"callbacks", "loggers"}})
+        digest = hashlib.sha256(settings.encode()).hexdigest()[:6]
         return Path("runs", f"{config.attention_name}-job{job}-{digest}")
     return unused(Path("runs", f"{config.attention_name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))

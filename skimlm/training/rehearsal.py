@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from lightning.fabric import Fabric
 
-from skimlm.data.batches import Batch, TrainingBatches
+from skimlm.data.batches import Batch
 from skimlm.data.rows import Row
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError, is_out_of_memory
 from skimlm.evaluation.loss import token_losses
-from skimlm.hardware import peak_memory, refusing_excess_memory, reset_peak_memory
 from skimlm.model.decoder import Decoder
+from skimlm.system.hardware import peak_memory, refusing_excess_memory, reset_peak_memory
 from skimlm.training import ranks
 from skimlm.training.config import RunConfig
 from skimlm.training.learner import Learner
@@ -63,20 +63,13 @@ class Rehearsal:
         )
 
     def _measure(self, placement: Placement, seconds: float) -> Measured:
-        config, device = self.config, placement.device
+        config = self.config
+        device = placement.device
         gc.collect()  # an attempt that failed leaves its tensors in cycles
         reset_peak_memory(device)
         learner = Learner(self.fabric, placement, config, copy.deepcopy(self.model))
         steps = config.trainer.max_steps
-        batches = TrainingBatches(
-            self._sample,
-            config.data.mask_documents,
-            config.data,
-            self.tokenizer,
-            config.seed,
-            steps,
-            placement.micro_batch,
-        )
+        batches = learner.batches(self._sample, config.data.mask_documents, self.tokenizer)
 
         def clock() -> float:
             if device.type == "cuda":
@@ -85,7 +78,8 @@ class Rehearsal:
 
         def timed_step(step: int, passes: int) -> float:
             """A step's passes are alike, so those that are left out count as long as the first."""
-            start, marks = clock(), []
+            start = clock()
+            marks = []
 
             def marked() -> Iterator[Batch]:
                 while True:
@@ -98,10 +92,12 @@ class Rehearsal:
 
         # Steps from the run's end, where needle lessons have their full length.
         warm_up_seconds = timed_step(steps, passes=1)
-        start, times = clock(), list[float]()
+        start = clock()
+        times = list[float]()
         while not times or (len(times) < MOST_STEPS and ranks.highest(clock() - start) < seconds):
             times.append(timed_step(steps + 1 + len(times), passes=min(placement.accumulation, 2)))
-        batch, start = batches[0].to(device), clock()
+        batch = batches[0].to(device)
+        start = clock()
         with learner.evaluating():
             token_losses(learner.model, batch)
         validation_seconds = clock() - start

@@ -5,20 +5,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from skimlm.data.config import Source
-from skimlm.data.tokenizer import Tokenizer, load_tokenizer
+from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
 from skimlm.model.build import build_model
 from skimlm.model.decoder import Decoder
-from skimlm.origin import Origin
+from skimlm.model.origin import Origin
+from skimlm.runs.saved_model import SavedModel
+from skimlm.runs.tokenizers import load_tokenizer
 from skimlm.settings import assign, flatten
-from skimlm.trained import Trained
 from skimlm.training.plan import Plan
 
 # A rate that suits fresh weights would wreck trained ones.
-FINE_TUNING_LR, NEW_PARAMETERS_LR = 1e-4, 1e-3
+FINE_TUNING_LR = 1e-4
+NEW_PARAMETERS_LR = 1e-3
 
 
-def inherit(settings: dict[str, Any], typed: Mapping[str, Any], source: Trained) -> dict[str, Any]:
+def inherit(settings: dict[str, Any], typed: Mapping[str, Any], source: SavedModel) -> dict[str, Any]:
     """Fill in what `init_from` decides. `typed` are the settings that the user chose."""
     settings = settings | {"model": source.config.model_dump()}
     known = flatten(settings)
@@ -56,11 +58,13 @@ def inherited_origin(plan: Plan) -> Origin:
 
 def initial_model(plan: Plan, trust_code: bool) -> tuple[Decoder, Tokenizer, list[str]]:
     """Also returns lines for the run's summary."""
-    config, lines, frozen = plan.config, [], []
+    config = plan.config
+    lines = []
+    frozen = []
     if plan.checkpoint:
         if plan.checkpoint.optimizer_state == {}:
             raise UserError("this checkpoint has no optimizer state, so its run cannot go on: use init_from= instead")
-        saved = Trained.of(plan.checkpoint, trust_code)
+        saved = SavedModel.of(plan.checkpoint, trust_code)
         model = saved.build(config.backend)
         tokenizer = saved.tokenizer
         frozen = plan.checkpoint.frozen

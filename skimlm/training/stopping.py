@@ -1,6 +1,7 @@
 """Stopping at a step boundary, on a signal or a time limit."""
 
 import signal
+import threading
 import time
 from types import FrameType
 
@@ -11,6 +12,8 @@ OUT_OF_TIME = 124  # as `timeout` exits
 
 def stop_signals() -> list[signal.Signals]:
     """SLURM warns with SIGUSR1 or SIGUSR2. Under `nohup`, a hang-up stays ignored."""
+    if threading.current_thread() is not threading.main_thread():  # only that one can have handlers
+        return []
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, *hang_up]
 

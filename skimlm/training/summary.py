@@ -1,22 +1,21 @@
 """What a run says when it opens and when it ends."""
 
 import skimlm
-from skimlm.hardware import device_name
 from skimlm.model.decoder import Decoder
+from skimlm.model.flops import parameter_count, work_against_dense
 from skimlm.model.generation import Sampling, generate
 from skimlm.model.ops.backend import describe_backend
-from skimlm.model.work import parameter_count, work_against_dense
-from skimlm.plots import picture, short_number
-from skimlm.run_folder import RunFolder
+from skimlm.runs.tracking import Tracker
 from skimlm.settings import differences
-from skimlm.terminal import command_line, printable, table
-from skimlm.tracking import Tracker
+from skimlm.system.hardware import device_name
+from skimlm.system.terminal import command_line, printable, table
 from skimlm.training.config import RunConfig
 from skimlm.training.placement import Placement
 from skimlm.training.plan import Plan
 from skimlm.training.state import RunState
 
-PROMPT_TOKENS, SAMPLE_TOKENS = 48, 160
+PROMPT_TOKENS = 48
+SAMPLE_TOKENS = 160
 
 
 def setup(config: RunConfig, model: Decoder, placement: Placement) -> list[tuple[str, str]]:
@@ -43,37 +42,48 @@ def setup(config: RunConfig, model: Decoder, placement: Placement) -> list[tuple
     ]
 
 
-def opening(run: RunState, plan: Plan, data_lines: list[str]) -> str:
+def opening(run: RunState, plan: Plan) -> str:
     config = run.config
     rows = [("run", str(run.folder.path)), *setup(config, run.learner.model, run.learner.placement)]
-    rows += [("data", line) for line in data_lines]
+    rows += [("data", line) for line in run.mixture.describe(config.run_tokens)]
     if plan.checkpoint:
-        changed = differences(plan.checkpoint.config, config.plain())
+        changed = differences(RunConfig.parse(plan.checkpoint.config).plain(), config.plain())
         changes = "".join(f"; {key} {old} -> {new}" for key, (old, new) in changed.items())
         rows.append(("resuming", f"from step {plan.first_step:,}{changes}"))
     return table(rows, text_columns=2)
 
 
+def next_command(script: str, trust_code: bool, **settings: object) -> str:
+    return command_line(script, **settings) + " trust_code=true" * trust_code
+
+
 def closing(run: RunState, tracker: Tracker, trust_code: bool) -> str:
-    folder, (prompt, sample) = run.folder, _sample(run, trust_code)
-    plot_loss(folder, run.config.attention_name)
+    folder = run.folder
+    prompt, sample = _sample(run, trust_code)
+    folder.plot_loss(run.config.attention_name)
     tracker.log_table("samples", [{"prompt": prompt, "sample": sample}], run.step)
     commands = [
-        command_line("generate", checkpoint=folder.path, prompt="The "),
-        command_line("needle", checkpoint=folder.path),
-        command_line("train", resume=folder.path, **{"trainer.max_steps": 2 * run.step}),
+        next_command("generate", trust_code, checkpoint=folder.path, prompt="The "),
+        next_command("needle", trust_code, checkpoint=folder.path),
+        next_command(
+            "train",
+            trust_code or run.config.trainer.runs_code,
+            resume=folder.path,
+            **{"trainer.max_steps": 2 * run.step},
+        ),
     ]
     return "\n".join([
         f"\nA sample, continuing {prompt!r}:\n",
         *(f"  | {line}" for line in printable(sample).split("\n")),
-        f"\nThe loss is plotted in {folder.path / 'loss.png'}. Next, try:",
+        f"\nThe loss is plotted in {folder.loss_picture}. Next, try:",
         *(f"  {command}" for command in commands),
     ])  # fmt: skip
 
 
 def _sample(run: RunState, trust_code: bool) -> tuple[str, str]:
     """From the checkpoint, because the model that trained may be sharded or compiled."""
-    config, placement = run.config, run.learner.placement
+    config = run.config
+    placement = run.learner.placement
     model, tokenizer = skimlm.load(
         run.folder.path,
         device=placement.device,
@@ -86,18 +96,3 @@ def _sample(run: RunState, trust_code: bool) -> tuple[str, str]:
     (new,) = generate(model, [prompt], min(SAMPLE_TOKENS, config.data.seq_len - len(prompt) + 1), sampling)
     text = tokenizer.decode(prompt)
     return text, tokenizer.decode(prompt + new)[len(text) :]
-
-
-def plot_loss(folder: RunFolder, title: str) -> None:
-    rows = folder.read_metrics()
-    with picture(folder.path / "loss.png") as ((axes,),):
-        for key, label, style in (
-            ("train/loss", "training", {"linewidth": 0.8}),
-            ("val/loss", "validation", {"marker": "o"}),
-        ):
-            known = [row for row in rows if row.get(key) is not None]
-            axes.plot([row["tokens"] for row in known], [row[key] for row in known], label=label, **style)
-        axes.set(title=title, xlabel="tokens", ylabel="loss (nats per token)")
-        axes.xaxis.set_major_formatter(short_number)
-        axes.grid(alpha=0.25)
-        axes.legend()

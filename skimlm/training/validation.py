@@ -10,23 +10,28 @@ import torch
 
 from skimlm.data.batches import Batch, validation_batches
 from skimlm.evaluation.loss import mean_gates, validation_metrics, validation_sums
-from skimlm.evaluation.needle import Search
-from skimlm.evaluation.needle_report import publish
-from skimlm.evaluation.subject import Subject
-from skimlm.paths import write_text
-from skimlm.run_folder import Row
-from skimlm.tracking import Tracker
+from skimlm.evaluation.needle.cell import MEASURES
+from skimlm.evaluation.needle.report import publish
+from skimlm.evaluation.needle.scoring import NeedleTest
+from skimlm.runs.folder import Row
+from skimlm.runs.loaded_model import LoadedModel
+from skimlm.runs.tracking import Tracker
+from skimlm.system.paths import write_text
 from skimlm.training.state import RunState
 
 
 def validate(run: RunState) -> Row:
     """The ranks share the batches, so all of them must call this."""
-    learner, parts, mine = run.learner, run.mixture.validation_parts, []
+    learner = run.learner
+    parts = run.mixture.validation_parts
+    mine = []
     batches = partial(validation_batches, size=learner.placement.micro_batch, packed=run.mixture.packed)
     with learner.evaluating():
         for part in parts:
             share = _share(batches(part.rows), learner.fabric.global_rank, learner.fabric.world_size)
-            mine.append(validation_sums(learner.model, share, run.config.data.seq_len, run.tokenizer.framing_ids))
+            mine.append(
+                validation_sums(learner.model, share, run.config.data.seq_len, run.mixture.tokenizer.framing_ids)
+            )
         gates = mean_gates(learner.model, next(batches(parts[0].rows)))
     sums = learner.fabric.strategy.all_reduce(torch.stack(mine), reduce_op="sum").cpu()
 
@@ -51,23 +56,25 @@ def _share(batches: Iterator[Batch], rank: int, ranks: int) -> Iterator[Batch]:
         yield turn[rank] if rank < len(turn) else turn[0]._replace(weights=torch.zeros_like(turn[0].weights))
 
 
-def needle_search(run: RunState) -> Search:
+def needle_test(run: RunState) -> NeedleTest:
     """Raises if the run's grid cannot be evaluated."""
     config = run.config
     length = max(config.data.seq_len, run.origin.get("length", 0))
-    subject = Subject(run.learner.model, run.tokenizer, config.attention, length, config.plain(), run.step, run.folder)
-    return Search(subject, config.needle, run.mixture.validation_excerpt)
+    loaded = LoadedModel(
+        run.learner.model, run.mixture.tokenizer, config.attention, length, config.plain(), run.step, run.folder
+    )
+    return NeedleTest(loaded, config.needle, run.mixture.validation_excerpt)
 
 
 def find_needles(run: RunState, tracker: Tracker) -> Row:
-    search = needle_search(run)
+    test = needle_test(run)
     with run.learner.evaluating():
-        cells = [search.score(*place) for place in search.places()]
+        cells = [test.score(*place) for place in test.places()]
         if run.is_first_rank:
             out = run.folder.path / "needle" / f"step_{run.step:06d}"
-            publish(search, cells, out, tracker, look_inside=not run.learner.placement.sharded)
+            publish(test, cells, out, tracker, look_inside=not run.learner.placement.sharded)
     return {
-        f"needle/{task}/{measure}": fmean(cell[measure] for cell in cells if cell["task"] == task)
-        for task in search.grid.tasks
-        for measure in ("accuracy", "log_probability")
+        f"needle/{task}/{measure}": fmean(getattr(cell, measure) for cell in cells if cell.task == task)
+        for task in test.grid.tasks
+        for measure in MEASURES
     }

@@ -27,7 +27,8 @@ def query_tile(Positions, Starts, B, T, S, SHAPE: tl.constexpr, BAND: tl.constex
 @triton.jit
 def load_keys(K, V, key_row, columns, high, SHAPE: tl.constexpr):
     """`key_row` is the row of column 0."""
-    rows, live = key_row + columns * SHAPE.KH, columns < high
+    rows = key_row + columns * SHAPE.KH
+    live = columns < high
     return load_rows(K, rows, live, SHAPE.D), load_rows(V, rows, live, SHAPE.E)
 
 
@@ -36,7 +37,8 @@ def attend_columns(
     out, top, mass, q, K, V, key_row, first, stop, low, high, Products, live, SHAPE: tl.constexpr, N: tl.constexpr
 ):
     """Absorb the keys from `low` to `high`. `Products`, if given, points at a row of raw products for each query."""
-    all_from, all_to = tl.max(first), tl.min(stop)
+    all_from = tl.max(first)
+    all_to = tl.min(stop)
     for column in range(low, high, N):
         columns = column + tl.arange(0, N)
         k, v = load_keys(K, V, key_row, columns, high, SHAPE)
@@ -54,8 +56,11 @@ def band_forward(
 ):  # fmt: skip
     """With SPLITS above 1 the second grid axis shares out the keys, and the results are parts for `absorb_parts`."""
     b, h, packed, first, stop = query_tile(Positions, Starts, B, T, S, SHAPE, BAND, M)
-    rows, live, key_row = query_rows(packed, b, h, T, SHAPE), packed < T * SHAPE.G, b * S * SHAPE.KH + h
-    low, high = tl.min(first), tl.max(stop)
+    rows = query_rows(packed, b, h, T, SHAPE)
+    live = packed < T * SHAPE.G
+    key_row = b * S * SHAPE.KH + h
+    low = tl.min(first)
+    high = tl.max(stop)
     if SPLITS > 1:
         share = tl.cdiv(high - low, SPLITS * N) * N
         low += tl.program_id(1) * share
@@ -93,26 +98,34 @@ def band_query_gradient(
     For a branch of NSA it also writes the gate's gradient and the branch's own dout. Gates are 3 apart.
     """
     b, h, packed, first, stop = query_tile(Positions, Starts, B, T, S, SHAPE, BAND, M)
-    rows, live, key_row = query_rows(packed, b, h, T, SHAPE), packed < T * SHAPE.G, b * S * SHAPE.KH + h
-    q, dout = load_rows(Q, rows, live, SHAPE.D), load_rows(DOut, rows, live, SHAPE.E)
+    rows = query_rows(packed, b, h, T, SHAPE)
+    live = packed < T * SHAPE.G
+    key_row = b * S * SHAPE.KH + h
+    q = load_rows(Q, rows, live, SHAPE.D)
+    dout = load_rows(DOut, rows, live, SHAPE.E)
     out = load_rows(Out, rows, live, SHAPE.E).to(tl.float32)
-    delta, lse = tl.sum(out * dout, 1), tl.load(Lse + rows, mask=live, other=float("inf"))
+    delta = tl.sum(out * dout, 1)
+    lse = tl.load(Lse + rows, mask=live, other=float("inf"))
     # The gate scales dq at the end. A dout that was computed here would make the products below run one by one.
-    gated_delta, scale = delta, tl.full((M,), SHAPE.D**-0.5, tl.float32)
+    gated_delta = delta
+    scale = tl.full((M,), SHAPE.D**-0.5, tl.float32)
     if Gates is not None:
         at = rows.to(tl.int64) * 3
         tl.store(DGates + at, delta.to(DGates.dtype.element_ty), mask=live)
         gate = tl.load(Gates + at, mask=live, other=0).to(tl.float32)
         gated_dout = (gate[:, None] * dout).to(q.dtype)
         store_rows(GatedDOut, rows, live, SHAPE.E, gated_dout)
-        gated_delta, scale = tl.sum(out * gated_dout, 1), scale * gate
+        gated_delta = tl.sum(out * gated_dout, 1)
+        scale = scale * gate
     tl.store(Delta + rows, gated_delta, mask=live)
     PackedLse, PackedDelta, count = packed_statistics(Statistics, b, h, T, SHAPE)
     tl.store(PackedLse + packed, lse, mask=packed < count)
     tl.store(PackedDelta + packed, gated_delta, mask=packed < count)
 
     dq = tl.zeros((M, padded(SHAPE.D)), tl.float32)
-    all_from, all_to, high = tl.max(first), tl.min(stop), tl.max(stop)
+    all_from = tl.max(first)
+    all_to = tl.min(stop)
+    high = tl.max(stop)
     for column in range(tl.min(first), high, N):
         k, v = load_keys(K, V, key_row, column + tl.arange(0, N), high, SHAPE)
         dweights = tl.dot(dout, v.T, input_precision=SHAPE.precision)
@@ -133,14 +146,17 @@ def _queries_of(Positions, Starts, b, low, high, T, S, BAND: tl.constexpr):
     """
     which = tl.arange(0, 4)
     limit = tl.where(which % 2 == 0, low + 1, high)[:, None]
-    count, step = tl.zeros((4,), tl.int32), T + 1
+    count = tl.zeros((4,), tl.int32)
+    step = T + 1
     for _ in tl.static_range(3):  # Triton 3.9 does not pipeline a loop whose start comes out of another loop
         step = tl.cdiv(step, 256)
         t = count[:, None] + tl.arange(1, 257)[None, :] * step - 1
         first, stop = band_columns(Positions, Starts, b, t, T, S, BAND)
         count += step * tl.sum(((tl.where(which[:, None] < 2, stop, first) < limit) & (t < T)).to(tl.int32), 1)
-    any_from, all_from = tl.sum(tl.where(which == 0, count, 0)), tl.sum(tl.where(which == 1, count, 0))
-    all_to, any_to = tl.sum(tl.where(which == 2, count, 0)), tl.sum(tl.where(which == 3, count, 0))
+    any_from = tl.sum(tl.where(which == 0, count, 0))
+    all_from = tl.sum(tl.where(which == 1, count, 0))
+    all_to = tl.sum(tl.where(which == 2, count, 0))
+    any_to = tl.sum(tl.where(which == 3, count, 0))
     return any_from, any_to, all_from, all_to
 
 
@@ -151,7 +167,8 @@ def band_key_gradients(
 ):  # fmt: skip
     """A program holds N keys and walks up to `run_length` packed queries. With ADD, several programs share the keys."""
     tile, b, h = locate(B, SHAPE)
-    columns, key_row = tile * N + tl.arange(0, N), b * S * SHAPE.KH + h
+    columns = tile * N + tl.arange(0, N)
+    key_row = b * S * SHAPE.KH + h
     any_from, any_to, all_from, all_to = _queries_of(Positions, Starts, b, tile * N, tile * N + N, T, S, BAND)
     begin = (any_from * SHAPE.G + tl.program_id(1) * run_length) // 16 * 16
     end = tl.minimum(begin + run_length, any_to * SHAPE.G)
@@ -159,14 +176,18 @@ def band_key_gradients(
         if begin >= end:
             return
     k, v = load_keys(K, V, key_row, columns, S, SHAPE)
-    dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
+    dk = tl.zeros(k.shape, tl.float32)
+    dv = tl.zeros(v.shape, tl.float32)
     Lse, Delta, count = packed_statistics(Statistics, b, h, T, SHAPE)
     for at in range(begin, end, M):
         packed = tl.multiple_of(at, 16) + tl.arange(0, M)
-        rows, live = query_rows(packed, b, h, T, SHAPE), packed < T * SHAPE.G
-        q, dout = load_rows(Q, rows, live, SHAPE.D), load_rows(DOut, rows, live, SHAPE.E)
+        rows = query_rows(packed, b, h, T, SHAPE)
+        live = packed < T * SHAPE.G
+        q = load_rows(Q, rows, live, SHAPE.D)
+        dout = load_rows(DOut, rows, live, SHAPE.E)
         # Past the padding, q and dout are zeros, which add nothing whatever their weights.
-        lse, delta = tl.load(Lse + packed, packed < count, other=0), tl.load(Delta + packed, packed < count, other=0)
+        lse = tl.load(Lse + packed, packed < count, other=0)
+        delta = tl.load(Delta + packed, packed < count, other=0)
         dweights = tl.dot(v, dout.T, input_precision=SHAPE.precision)
         products = tl.dot(k, q.T, input_precision=SHAPE.precision)
         if (at < all_from * SHAPE.G) | (at + M > all_to * SHAPE.G):

@@ -14,7 +14,8 @@ from skimlm.model.ops.kernels.rows import LOG2E, band_columns, kernel, load_rows
 
 @triton.jit
 def _merge_splits(Parts, PartLse, M: tl.constexpr, SPLITS: tl.constexpr, SHAPE: tl.constexpr):
-    rows, live = tl.program_id(0) * SHAPE.G + tl.arange(0, M), tl.arange(0, M) < SHAPE.G
+    rows = tl.program_id(0) * SHAPE.G + tl.arange(0, M)
+    live = tl.arange(0, M) < SHAPE.G
     out, top, mass = softmax.start(M, SHAPE)
     out, top, mass = softmax.absorb_parts(out, top, mass, Parts, PartLse, rows, live, SPLITS, SHAPE)
     out, lse = softmax.finish(out, top, mass)
@@ -31,7 +32,9 @@ def band_decode(Parts, PartLse, Out, SHAPE: tl.constexpr, SPLITS: tl.constexpr):
 def _attend_band(q, K, V, Positions, Starts, b, t, h, T, S, SHAPE: tl.constexpr, BAND: tl.constexpr, N: tl.constexpr):
     first, stop = band_columns(Positions, Starts, b, t + tl.zeros((q.shape[0],), tl.int32), T, S, BAND)
     out, top, mass = softmax.start(q.shape[0], SHAPE)
-    key_row, low, high = b * S * SHAPE.KH + h, tl.min(first), tl.max(stop)
+    key_row = b * S * SHAPE.KH + h
+    low = tl.min(first)
+    high = tl.max(stop)
     return attend_columns(out, top, mass, q, K, V, key_row, first, stop, low, high, None, None, SHAPE, N)
 
 
@@ -44,8 +47,11 @@ def nsa_decode(
 ):  # fmt: skip
     """Picks blocks, M at a time, from the compressed branch's saved `Products`, and runs the other two branches."""
     COUNT: tl.constexpr = BLOCKS.select_count - 2
-    token, h = tl.program_id(0) // SHAPE.KH, tl.program_id(0) % SHAPE.KH
-    b, t, start = token // T, token % T, tl.load(Starts + token).to(tl.int32)
+    token = tl.program_id(0) // SHAPE.KH
+    h = tl.program_id(0) % SHAPE.KH
+    b = token // T
+    t = token % T
+    start = tl.load(Starts + token).to(tl.int32)
     last = selection.candidates_end(tl.load(Positions + token).to(tl.int32), BLOCKS)
 
     heads, _, _, lse = _merge_splits(Parts, PartLse, padded(SHAPE.G, 1), SPLITS, SHAPE)
@@ -55,7 +61,8 @@ def nsa_decode(
         scores = tl.zeros((M, 1), tl.float32)
         for g in tl.range(SHAPE.G, loop_unroll_factor=4):
             head = tl.program_id(0) * SHAPE.G + g
-            Row, head_lse = Products + head.to(tl.int64) * C, tl.sum(tl.where(heads == head, lse, 0))
+            Row = Products + head.to(tl.int64) * C
+            head_lse = tl.sum(tl.where(heads == head, lse, 0))
             for phase in tl.static_range(selection.phase_count(BLOCKS)):
                 key, shared = selection.overlapping(j, phase, BLOCKS)
                 key += start // BLOCKS.compress_stride

@@ -28,8 +28,10 @@ def _block_rows(owner, B, S, SHAPE: tl.constexpr, BLOCKS: tl.constexpr, N: tl.co
 @triton.jit
 def _queries(Order, packed, end, SHAPE: tl.constexpr, BLOCKS: tl.constexpr):
     """The pairs, the rows of q and the heads behind packed indices, `place in Order * G + g`."""
-    live, packed = packed < end * SHAPE.G, packed.to(tl.uint32)
-    pair, g = tl.load(Order + packed // SHAPE.G, mask=live, other=0).to(tl.uint32), packed % SHAPE.G
+    live = packed < end * SHAPE.G
+    packed = packed.to(tl.uint32)
+    pair = tl.load(Order + packed // SHAPE.G, mask=live, other=0).to(tl.uint32)
+    g = packed % SHAPE.G
     return pair, pair // (BLOCKS.select_count - 2) * SHAPE.G + g, g, live
 
 
@@ -52,7 +54,8 @@ def far_forward(
     while owner < NEVER:
         end = begin + tl.sum((owners == owner).to(tl.int32))
         key_rows, real = _block_rows(owner, B, S, SHAPE, BLOCKS, N)
-        k, v = load_rows(K, key_rows, real, SHAPE.D), load_rows(V, key_rows, real, SHAPE.E)
+        k = load_rows(K, key_rows, real, SHAPE.D)
+        v = load_rows(V, key_rows, real, SHAPE.E)
         for at in range(begin * SHAPE.G, end * SHAPE.G, M):
             pair, rows, g, live = _queries(Order, at + tl.arange(0, M), end, SHAPE, BLOCKS)
             products = _products(load_rows(Q, rows, live, SHAPE.D), k, real[None, :], SHAPE, BLOCKS, N)
@@ -60,7 +63,8 @@ def far_forward(
             parts = (pair * tl.num_programs(1) + tl.program_id(1)) * SHAPE.G + g
             store_rows(Parts, parts, live, SHAPE.E, out)
             tl.store(PartLse + parts, lse, mask=live)
-        begin, owner = end, tl.min(tl.where(owners > owner, owners, NEVER))
+        begin = end
+        owner = tl.min(tl.where(owners > owner, owners, NEVER))
 
 
 @kernel
@@ -78,12 +82,16 @@ def far_backward(
     while owner < NEVER:
         end = begin + tl.sum((owners == owner).to(tl.int32))
         key_rows, real = _block_rows(owner, B, S, SHAPE, BLOCKS, N)
-        k, v = load_rows(K, key_rows, real, SHAPE.D), load_rows(V, key_rows, real, SHAPE.E)
-        dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
+        k = load_rows(K, key_rows, real, SHAPE.D)
+        v = load_rows(V, key_rows, real, SHAPE.E)
+        dk = tl.zeros(k.shape, tl.float32)
+        dv = tl.zeros(v.shape, tl.float32)
         for at in range(begin * SHAPE.G, end * SHAPE.G, M):
             _pair, rows, _g, live = _queries(Order, at + tl.arange(0, M), end, SHAPE, BLOCKS)
-            q, dout = load_rows(Q, rows, live, SHAPE.D), load_rows(DOut, rows, live, SHAPE.E)
-            lse, delta = tl.load(Lse + rows, mask=live, other=0), tl.load(Delta + rows, mask=live, other=0)
+            q = load_rows(Q, rows, live, SHAPE.D)
+            dout = load_rows(DOut, rows, live, SHAPE.E)
+            lse = tl.load(Lse + rows, mask=live, other=0)
+            delta = tl.load(Delta + rows, mask=live, other=0)
             products = _products(k, q, real[:, None], SHAPE, BLOCKS, N)
             dweights = tl.dot(v, dout.T, input_precision=SHAPE.precision)
             weights, dscores = softmax.score_gradients(products, dweights, lse[None, :], delta[None, :], SHAPE)
@@ -94,7 +102,8 @@ def far_backward(
             store_rows(DQ, rows, live, SHAPE.D, dq.T * SHAPE.D**-0.5, ADD=True)
         store_rows(DK, key_rows, real, SHAPE.D, dk * SHAPE.D**-0.5, ADD=True)
         store_rows(DV, key_rows, real, SHAPE.E, dv, ADD=True)
-        begin, owner = end, tl.min(tl.where(owners > owner, owners, NEVER))
+        begin = end
+        owner = tl.min(tl.where(owners > owner, owners, NEVER))
 
 
 @triton.jit
@@ -115,12 +124,14 @@ def combine_branches(
     live = rows < T * (SHAPE.KH * SHAPE.G)
     position = tl.load(Positions + rows // (SHAPE.KH * SHAPE.G), mask=live, other=0)
     has_far = position >= BLOCKS.select_count * BLOCKS.select_block
-    out, top = load_rows(Selected, rows, live, SHAPE.E).to(tl.float32), tl.load(Lse + rows, mask=live, other=0)
+    out = load_rows(Selected, rows, live, SHAPE.E).to(tl.float32)
+    top = tl.load(Lse + rows, mask=live, other=0)
     mass = tl.full((M,), 1.0, tl.float32)
     out, top, mass = softmax.absorb_parts(out, top, mass, Parts, PartLse, rows, has_far, PARTS, SHAPE)
     selected, lse = softmax.finish(out, top, mass)
     tl.debug_barrier()  # a value may be loaded by several threads, and all must have it before one overwrites it
     store_rows(Selected, rows, has_far, SHAPE.E, selected)
     tl.store(Lse + rows, lse, mask=has_far)
-    compressed, window = load_rows(Compressed, rows, live, SHAPE.E), load_rows(Window, rows, live, SHAPE.E)
+    compressed = load_rows(Compressed, rows, live, SHAPE.E)
+    window = load_rows(Window, rows, live, SHAPE.E)
     store_rows(Out, rows, live, SHAPE.E, gated_sum(Gates, rows, live, compressed, selected, window))

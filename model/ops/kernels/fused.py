@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.library import custom_op
 
 from skimlm.errors import UserError
-from skimlm.model.ops.geometry import Band, Blocks, Layout
+from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys
 from skimlm.model.ops.kernels import launch
-from skimlm.model.ops.tiling import needs_gradient
+from skimlm.model.ops.reference.chunks import needs_gradient
 
 DECODE_TOKENS = 4  # up to this many queries in a row, sharing out the keys beats tiling the queries
 MAX_HEAD_SIZE = 256
@@ -21,26 +21,29 @@ def band_attention(q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout) 
     q, k, v = _checked(q, k, v)
     if _is_decoding(q, k, v):
         return _band_decode(q, k, v, *_places(layout), list(band))
-    return _band(q, k, v, *_places(layout), list(band))[0]
+    out, _ = _band(q, k, v, *_places(layout), list(band))
+    return out
 
 
-def nsa_attention(q: Tensor, kv: list[Tensor], gates: Tensor, blocks: Blocks, window: int, layout: Layout) -> Tensor:
-    q, *kv = _checked(q, *kv)
+def nsa_attention(q: Tensor, keys: NsaKeys, gates: Tensor, blocks: Blocks, window: int, layout: Layout) -> Tensor:
+    q, *kv = _checked(q, *keys)
     if _is_decoding(q, *kv, gates):
         return _nsa_decode(q, kv, gates.contiguous(), *_places(layout), list(blocks), window)
-    return _nsa(q, kv, gates.contiguous(), *_places(layout), list(blocks), window)[0]
+    out, *_ = _nsa(q, kv, gates.contiguous(), *_places(layout), list(blocks), window)
+    return out
 
 
 @torch.no_grad()
 def far_blocks(q: Tensor, k_cmp: Tensor, blocks: Blocks, layout: Layout) -> Tensor:
-    (q, k_cmp), layout = _checked(q, k_cmp), Layout(*_places(layout))
+    q, k_cmp = _checked(q, k_cmp)
+    layout = Layout(*_places(layout))
     key_count = (k_cmp.shape[1] + 1) * blocks.compress_stride + blocks.compress_block
     far = layout.positions.new_empty(*q.shape[:2], k_cmp.shape[2], blocks.far_count)
     with torch.cuda.device_of(q):
         lse = launch.band_forward(q, k_cmp, k_cmp, blocks.compressed, layout).lse
         for chunk in launch.chunks(q, k_cmp[:, :1].expand(-1, key_count, -1, -1), blocks):
             here = Layout(layout.positions[chunk], layout.starts[chunk])
-            owners = launch.pick_owners(q[chunk], k_cmp[chunk[0]], lse[chunk], blocks, here, key_count)
+            owners = launch.pick_owners(q[chunk], k_cmp[chunk.rows], lse[chunk], blocks, here, key_count)
             far[chunk] = (owners % key_count - here.starts[..., None, None]) // blocks.select_block
     return far.masked_fill_(layout.positions[..., None, None] < blocks.sparse_from, -1)
 
@@ -50,7 +53,8 @@ def _checked(*tensors: Tensor) -> list[Tensor]:
     if q.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise UserError(f"the Triton kernels take bfloat16, float16 and float32, not {q.dtype}: use backend=reference")
     for x in tensors:
-        (B, T, H, D), group = x.shape, q.shape[2] // x.shape[2]
+        B, T, H, D = x.shape
+        group = q.shape[2] // x.shape[2]
         if D > MAX_HEAD_SIZE or group > MAX_GROUP or T > MAX_LENGTH or B * T * H >= 1 << 30:
             raise UserError(
                 f"the Triton kernels take head sizes up to {MAX_HEAD_SIZE}, groups up to {MAX_GROUP}, lengths up to "
@@ -67,19 +71,27 @@ def _is_decoding(*tensors: Tensor) -> bool:
     return tensors[0].shape[1] <= DECODE_TOKENS and not needs_gradient(*tensors)
 
 
-def _like_output(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    return q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
+def _like_output(q: Tensor, v: Tensor) -> Tensor:
+    return q.new_empty(*q.shape[:3], v.shape[3])
+
+
+def _like_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """A branch's output and log-sum-exp."""
+    return _like_output(q, v), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 @custom_op("skimlm::band", mutates_args=())
 def _band(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, starts: Tensor, band: list[int]) -> tuple[Tensor, Tensor]:
     with torch.cuda.device_of(q):
-        return launch.band_forward(q, k, v, Band(*band), Layout(positions, starts))[3:]
+        branch = launch.band_forward(q, k, v, Band(*band), Layout(positions, starts))
+    return branch.out, branch.lse
 
 
 @custom_op("skimlm::band_backward", mutates_args=())
-def _band_backward(dout: Tensor, saved: list[Tensor], band: list[int]) -> list[Tensor]:
-    q, k, v, positions, starts, out, lse = saved
+def _band_backward(
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, starts: Tensor, out: Tensor, lse: Tensor, dout: Tensor,
+    band: list[int],
+) -> list[Tensor]:  # fmt: skip
     branch = launch.Branch(k, v, Band(*band), out, lse)
     layout = Layout(positions, starts)
     dq = torch.empty_like(q)
@@ -99,20 +111,20 @@ def _nsa(
     q: Tensor, kv: list[Tensor], gates: Tensor, positions: Tensor, starts: Tensor, blocks: list[int], window: int
 ) -> list[Tensor]:
     with torch.cuda.device_of(q):
-        out, branches, *plan = launch.nsa_forward(q, kv, gates, Blocks(*blocks), window, Layout(positions, starts))
-    return [out, *(x for branch in branches for x in (branch.out, branch.lse)), *plan]
+        out, saved = launch.nsa_forward(q, NsaKeys(*kv), gates, Blocks(*blocks), window, Layout(positions, starts))
+    return [out, *saved]
 
 
 @custom_op("skimlm::nsa_backward", mutates_args=())
-def _nsa_backward(dout: Tensor, saved: list[Tensor], blocks: list[int], window: int) -> list[Tensor]:
-    q, *kv, gates, positions, starts = saved[:10]
-    *results, owners, order = saved[10:]
-    sizes = Blocks(*blocks)
-    branches = [
-        launch.Branch(*x) for x in zip(kv[::2], kv[1::2], sizes.bands(window), results[::2], results[1::2], strict=True)
-    ]
+def _nsa_backward(
+    q: Tensor, kv: list[Tensor], gates: Tensor, positions: Tensor, starts: Tensor, saved: list[Tensor], dout: Tensor,
+    blocks: list[int], window: int,
+) -> list[Tensor]:  # fmt: skip
+    layout = Layout(positions, starts)
     with torch.cuda.device_of(q):
-        return launch.nsa_backward(q, branches, gates, owners, order, sizes, Layout(positions, starts), dout)
+        return launch.nsa_backward(
+            q, NsaKeys(*kv), gates, launch.NsaSaved(*saved), Blocks(*blocks), window, layout, dout
+        )
 
 
 @custom_op("skimlm::nsa_decode", mutates_args=())
@@ -120,48 +132,50 @@ def _nsa_decode(
     q: Tensor, kv: list[Tensor], gates: Tensor, positions: Tensor, starts: Tensor, blocks: list[int], window: int
 ) -> Tensor:
     with torch.cuda.device_of(q):
-        return launch.nsa_decode(q, kv, gates, Blocks(*blocks), window, Layout(positions, starts))
+        return launch.nsa_decode(q, NsaKeys(*kv), gates, Blocks(*blocks), window, Layout(positions, starts))
 
 
 @_nsa.register_fake
 def _(
     q: Tensor, kv: list[Tensor], gates: Tensor, positions: Tensor, starts: Tensor, blocks: list[int], window: int
 ) -> list[Tensor]:
-    pairs = (*q.shape[:2], kv[0].shape[2], Blocks(*blocks).far_count)
-    results = [x for _ in range(3) for x in _like_output(q, kv[3])]
-    return [
-        _like_output(q, kv[3])[0],
-        *results,
-        q.new_empty(pairs, dtype=torch.int32),
-        q.new_empty(pairs, dtype=torch.int64),
-    ]
+    v = NsaKeys(*kv).v_slc
+    owners = q.new_empty(*q.shape[:2], v.shape[2], Blocks(*blocks).far_count, dtype=torch.int32)
+    branches = [x for _ in range(3) for x in _like_results(q, v)]
+    return [_like_output(q, v), *branches, owners, torch.empty_like(owners, dtype=torch.int64)]
 
 
-_band.register_fake(lambda q, k, v, *_: _like_output(q, v))
-_band_decode.register_fake(lambda q, k, v, *_: _like_output(q, v)[0])
-_nsa_decode.register_fake(lambda q, kv, *_: _like_output(q, kv[3])[0])
-_band_backward.register_fake(lambda dout, saved, *_: [torch.empty_like(x) for x in saved[:3]])
-_nsa_backward.register_fake(lambda dout, saved, *_: [torch.empty_like(x) for x in saved[:8]])
+_band.register_fake(lambda q, k, v, *_: _like_results(q, v))
+_band_decode.register_fake(lambda q, k, v, *_: _like_output(q, v))
+_nsa_decode.register_fake(lambda q, kv, *_: _like_output(q, NsaKeys(*kv).v_slc))
+_band_backward.register_fake(lambda q, k, v, *_: [torch.empty_like(x) for x in (q, k, v)])
+_nsa_backward.register_fake(lambda q, kv, gates, *_: [torch.empty_like(x) for x in (q, *kv, gates)])
 
 
 def _save_band(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:5], *output)
-    ctx.band = inputs[5]
+    q, k, v, positions, starts, ctx.band = inputs
+    ctx.save_for_backward(q, k, v, positions, starts, *output)
 
 
 def _band_gradients(ctx: Any, dout: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    return *_band_backward(dout.contiguous(), list(ctx.saved_tensors), ctx.band), None, None, None
+    q, k, v, positions, starts, out, lse = ctx.saved_tensors
+    dq, dk, dv = _band_backward(q, k, v, positions, starts, out, lse, dout.contiguous(), ctx.band)
+    return dq, dk, dv, None, None, None
 
 
 def _save_nsa(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.set_materialize_grads(False)
     q, kv, gates, positions, starts, ctx.blocks, ctx.window = inputs
-    ctx.save_for_backward(q, *kv, gates, positions, starts, *output[1:])
+    _, *saved = output
+    ctx.save_for_backward(q, *kv, gates, positions, starts, *saved)
 
 
 def _nsa_gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    dq, *dkv, dgates = _nsa_backward(grads[0].contiguous(), list(ctx.saved_tensors), ctx.blocks, ctx.window)
+    q, k_cmp, v_cmp, k_slc, v_slc, k_win, v_win, gates, positions, starts, *saved = ctx.saved_tensors
+    kv = [k_cmp, v_cmp, k_slc, v_slc, k_win, v_win]
+    dout = grads[0].contiguous()
+    dq, *dkv, dgates = _nsa_backward(q, kv, gates, positions, starts, saved, dout, ctx.blocks, ctx.window)
     return dq, dkv, dgates, None, None, None, None
 
 

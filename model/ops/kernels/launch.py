@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from skimlm.model.ops.geometry import Band, Blocks, Layout
+from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys
 from skimlm.model.ops.kernels import band as band_kernels
 from skimlm.model.ops.kernels import decode, far, selection
 from skimlm.model.ops.kernels.rows import Shape, padded
@@ -27,6 +27,26 @@ class Branch(NamedTuple):
     lse: Tensor
 
 
+class NsaSaved(NamedTuple):
+    """What NSA's backward pass needs from its forward pass."""
+
+    compressed_out: Tensor
+    compressed_lse: Tensor
+    selected_out: Tensor
+    selected_lse: Tensor
+    window_out: Tensor
+    window_lse: Tensor
+    owners: Tensor  # of the far picks, sorted within each chunk
+    order: Tensor
+
+
+class Chunk(NamedTuple):
+    """Contiguous tokens of `[B, T]`: whole rows, or a span of one row."""
+
+    rows: slice
+    tokens: slice
+
+
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -44,13 +64,15 @@ def _floats(like: Tensor, *size: int) -> Tensor:
 
 
 def band_forward(q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout) -> Branch:
-    (B, T, H, _), shape = q.shape, shape_of(q, v)
+    B, T, H, _ = q.shape
+    shape = shape_of(q, v)
     tile = tile_for("band_forward", shape, q)
     out = q.new_empty(B, T, H, shape.E)
     lse = _floats(q, B, T, H)
     band_kernels.band_forward[(cdiv(T * shape.G, tile.M) * B * shape.KH,)](
-        q, k, v, layout.positions, layout.starts, out, lse, None, B, T, k.shape[1], shape, band, 1, **tile.options()
-    )
+        Q=q, K=k, V=v, Positions=layout.positions, Starts=layout.starts, Out=out, Lse=lse, Products=None,
+        B=B, T=T, S=k.shape[1], SHAPE=shape, BAND=band, SPLITS=1, **tile.options(),
+    )  # fmt: skip
     return Branch(k, v, band, out, lse)
 
 
@@ -61,46 +83,55 @@ def band_query_gradient(
     dout: Tensor,
     dq: Tensor,
     earlier_dq: Tensor | None = None,
-    gating: tuple[Tensor, Tensor, Tensor] | tuple[None, None, None] = (None, None, None),
+    gates: Tensor | None = None,
+    dgates: Tensor | None = None,
+    gated_dout: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Fills dq, and returns the packed statistics and delta.
-
-    `gating` is the branch's gates, and buffers for their gradient and its dout."""
-    (B, T, _, _), (k, v, band, out, lse), shape = q.shape, branch, shape_of(q, branch.v)
-    tile, delta = tile_for("band_query_gradient", shape, q), torch.empty_like(lse)
+    """Fills dq, and with a branch's `gates` also `dgates` and `gated_dout`. Returns the packed statistics and delta."""
+    B, T, _, _ = q.shape
+    shape = shape_of(q, branch.v)
+    tile = tile_for("band_query_gradient", shape, q)
+    delta = torch.empty_like(branch.lse)
     statistics = _floats(q, B, shape.KH, 2, cdiv(T * shape.G, 16) * 16)
     band_kernels.band_query_gradient[(cdiv(T * shape.G, tile.M) * B * shape.KH,)](
-        *(q, k, v, layout.positions, layout.starts, out, lse, dout, statistics, delta, dq, earlier_dq, *gating),
-        *(B, T, k.shape[1], shape, band),
-        **tile.options(),
-    )
+        Q=q, K=branch.k, V=branch.v, Positions=layout.positions, Starts=layout.starts,
+        Out=branch.out, Lse=branch.lse, DOut=dout, Statistics=statistics, Delta=delta,
+        DQ=dq, EarlierDQ=earlier_dq, Gates=gates, DGates=dgates, GatedDOut=gated_dout,
+        B=B, T=T, S=branch.k.shape[1], SHAPE=shape, BAND=branch.band, **tile.options(),
+    )  # fmt: skip
     return statistics, delta
 
 
 def band_key_gradients(
     q: Tensor, branch: Branch, layout: Layout, dout: Tensor, statistics: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    (B, T, _, _), (k, v, band, _, _), shape = q.shape, branch, shape_of(q, branch.v)
-    tile, rows = tile_for("band_key_gradients", shape, q), T * shape.G
+    B, T, _, _ = q.shape
+    S = branch.k.shape[1]
+    shape = shape_of(q, branch.v)
+    tile = tile_for("band_key_gradients", shape, q)
+    rows = T * shape.G
     # Pooled keys are too few to fill the device, so runs of their queries go to different programs.
-    shared = band.stride > 1
+    shared = branch.band.stride > 1
     run_length = max(cdiv(rows, 32 * tile.M) * tile.M, SEGMENT_ROWS) if shared else rows
-    dk, dv = (torch.zeros_like(x, dtype=torch.float32) if shared else torch.empty_like(x, dtype=dtype) for x in (k, v))
-    band_kernels.band_key_gradients[cdiv(k.shape[1], tile.N) * B * shape.KH, cdiv(rows, run_length)](
-        *(q, k, v, layout.positions, layout.starts, dout, statistics, dk, dv),
-        *(B, T, k.shape[1], run_length, shape, band, shared),
-        **tile.options(),
-    )
+    dk = torch.zeros_like(branch.k, dtype=torch.float32) if shared else torch.empty_like(branch.k, dtype=dtype)
+    dv = torch.zeros_like(branch.v, dtype=torch.float32) if shared else torch.empty_like(branch.v, dtype=dtype)
+    band_kernels.band_key_gradients[cdiv(S, tile.N) * B * shape.KH, cdiv(rows, run_length)](
+        Q=q, K=branch.k, V=branch.v, Positions=layout.positions, Starts=layout.starts,
+        DOut=dout, Statistics=statistics, DK=dk, DV=dv,
+        B=B, T=T, S=S, run_length=run_length, SHAPE=shape, BAND=branch.band, ADD=shared, **tile.options(),
+    )  # fmt: skip
     return dk.to(dtype), dv.to(dtype)
 
 
-def chunks(q: Tensor, v: Tensor, blocks: Blocks) -> Iterator[tuple[slice, slice]]:
-    """Contiguous pieces of the `[B, T]` tokens, of about equal size: whole rows, or spans of one row."""
-    (B, T, H, _), (_, S, KH, E) = q.shape, v.shape
+def chunks(q: Tensor, v: Tensor, blocks: Blocks) -> Iterator[Chunk]:
+    """Of about equal size."""
+    B, T, H, _ = q.shape
+    _, S, KH, E = v.shape
     parts = blocks.far_count * cdiv(blocks.select_block, 64) * H * (E * q.element_size() + 4)
     tokens = max(CHUNK_BYTES // (parts + KH * cdiv(S, blocks.select_block) * 4), 1)
-    rows, span = cdiv(B, cdiv(B, max(tokens // T, 1))), cdiv(T, cdiv(T, tokens))
-    return ((slice(b, b + rows), slice(t, t + span)) for b in range(0, B, rows) for t in range(0, T, span))
+    rows = cdiv(B, cdiv(B, max(tokens // T, 1)))
+    span = cdiv(T, cdiv(T, tokens))
+    return (Chunk(slice(b, b + rows), slice(t, t + span)) for b in range(0, B, rows) for t in range(0, T, span))
 
 
 def pick_owners(q: Tensor, k_cmp: Tensor, lse: Tensor, blocks: Blocks, layout: Layout, key_count: int) -> Tensor:
@@ -108,141 +139,153 @@ def pick_owners(q: Tensor, k_cmp: Tensor, lse: Tensor, blocks: Blocks, layout: L
     B, T, _, _ = q.shape
     shape = shape_of(q, k_cmp)
     block_count = cdiv(key_count, blocks.select_block)
-    tile, group = tile_for("block_scores", shape, q), padded(shape.G, 1)
+    group = padded(shape.G, 1)
+    tile = tile_for("block_scores", shape, q)
     tile = tile._replace(M=max(tile.M, group))
     scores = _floats(q, B, shape.KH, block_count, T)
     tokens = min(tile.M // group, blocks.sparse_from)
     selection.block_scores[(cdiv(T, tokens) * B * shape.KH,)](
-        *(q, k_cmp, lse, layout.positions, layout.starts, scores, B, T, k_cmp.shape[1], block_count, shape, blocks),
-        TOKENS=tokens,
+        Q=q, K=k_cmp, Lse=lse, Positions=layout.positions, Starts=layout.starts, Scores=scores,
+        B=B, T=T, C=k_cmp.shape[1], block_count=block_count, SHAPE=shape, BLOCKS=blocks, TOKENS=tokens,
         **tile.options(),
-    )
+    )  # fmt: skip
     tile = tile_for("pick_blocks", shape, q)
     owners = q.new_empty(B, T, shape.KH, blocks.far_count, dtype=torch.int32)
     selection.pick_blocks[(cdiv(T, tile.M) * B * shape.KH,)](
-        scores, layout.positions, layout.starts, owners, B, T, key_count, block_count, shape, blocks, **tile.options()
-    )
+        Scores=scores, Positions=layout.positions, Starts=layout.starts, Owners=owners,
+        B=B, T=T, S=key_count, block_count=block_count, SHAPE=shape, BLOCKS=blocks, **tile.options(),
+    )  # fmt: skip
     return owners
 
 
 def _far_launch(
     kernel: str, q: Tensor, v: Tensor, owners: Tensor, blocks: Blocks
 ) -> tuple[tuple[int, int], dict[str, Any]]:
+    """The grid, and the sizes and constants, which the two far kernels share."""
     shape = shape_of(q, v)
-    tile, pairs = tile_for(kernel, shape, q), padded(cdiv(SEGMENT_ROWS, shape.G))
+    pairs = padded(cdiv(SEGMENT_ROWS, shape.G))
+    tile = tile_for(kernel, shape, q)
     tile = tile._replace(N=min(tile.N, padded(blocks.select_block)))
     sizes = dict(B=len(v), S=v.shape[1], pair_count=owners.numel(), SHAPE=shape, BLOCKS=blocks, PAIRS=pairs)
     return (cdiv(owners.numel(), pairs), cdiv(blocks.select_block, tile.N)), sizes | tile.options()
 
 
 def nsa_forward(
-    q: Tensor, kv: list[Tensor], gates: Tensor, blocks: Blocks, window: int, layout: Layout
-) -> tuple[Tensor, list[Branch], Tensor, Tensor]:
-    """The output, then what the backward pass needs: the branches, and each chunk's sorted owners and pairs."""
-    branches = [band_forward(q, kv[2 * i], kv[2 * i + 1], band, layout) for i, band in enumerate(blocks.bands(window))]
-    (compressed, selected, recent), shape = branches, shape_of(q, kv[3])
+    q: Tensor, kv: NsaKeys, gates: Tensor, blocks: Blocks, window: int, layout: Layout
+) -> tuple[Tensor, NsaSaved]:
+    shape = shape_of(q, kv.v_slc)
+    compressed = band_forward(q, kv.k_cmp, kv.v_cmp, blocks.compressed, layout)
+    selected = band_forward(q, kv.k_slc, kv.v_slc, blocks.near, layout)
+    recent = band_forward(q, kv.k_win, kv.v_win, Band.window(window), layout)
     out = torch.empty_like(selected.out)
     owners = q.new_empty(*q.shape[:2], shape.KH, blocks.far_count, dtype=torch.int32)
     order = torch.empty_like(owners, dtype=torch.int64)
-    for chunk in chunks(q, selected.v, blocks):
-        rows, here = chunk[0], Layout(layout.positions[chunk], layout.starts[chunk])
-        queries = q[chunk]
-        k = selected.k[rows]
-        v = selected.v[rows]
-        plan = owners[chunk].view(-1), order[chunk].view(-1)
-        picked = pick_owners(queries, compressed.k[rows], compressed.lse[chunk], blocks, here, k.shape[1])
-        torch.sort(picked.view(-1), stable=True, out=plan)
-        grid, sizes = _far_launch("far_forward", queries, v, picked, blocks)
-        part_rows = picked.numel() * grid[1] * shape.G
-        parts = q.new_empty(part_rows, shape.E), _floats(q, part_rows)
-        far.far_forward[grid](queries, k, v, *plan, *parts, **sizes)
-        tokens, height = here.positions.numel(), max(1024 // padded(shape.E), 1)
+    for chunk in chunks(q, kv.v_slc, blocks):
+        here = Layout(layout.positions[chunk], layout.starts[chunk])
+        picked = pick_owners(q[chunk], kv.k_cmp[chunk.rows], compressed.lse[chunk], blocks, here, kv.k_slc.shape[1])
+        torch.sort(picked.view(-1), stable=True, out=(owners[chunk].view(-1), order[chunk].view(-1)))
+
+        grid, sizes = _far_launch("far_forward", q, kv.v_slc[chunk.rows], picked, blocks)
+        pieces = grid[1]  # of each block
+        parts = q.new_empty(picked.numel() * pieces * shape.G, shape.E)
+        part_lse = _floats(q, len(parts))
+        far.far_forward[grid](
+            Q=q[chunk], K=kv.k_slc[chunk.rows], V=kv.v_slc[chunk.rows], Owners=owners[chunk], Order=order[chunk],
+            Parts=parts, PartLse=part_lse, **sizes,
+        )  # fmt: skip
+
+        tokens = here.positions.numel()
+        height = max(1024 // padded(shape.E), 1)
         far.combine_branches[(cdiv(tokens * q.shape[2], height),)](
-            *(compressed.out[chunk], selected.out[chunk], selected.lse[chunk], recent.out[chunk], *parts),
-            *(gates[chunk], here.positions, out[chunk], tokens, shape, blocks, blocks.far_count * grid[1], height),
+            Compressed=compressed.out[chunk], Selected=selected.out[chunk], Lse=selected.lse[chunk],
+            Window=recent.out[chunk], Parts=parts, PartLse=part_lse, Gates=gates[chunk], Positions=here.positions,
+            Out=out[chunk], T=tokens, SHAPE=shape, BLOCKS=blocks, PARTS=blocks.far_count * pieces, M=height,
             **LAUNCH_OPTIONS,
-        )
-        del parts  # or two chunks' worth would exist at once
-    return out, branches, owners, order
+        )  # fmt: skip
+        del parts, part_lse  # or two chunks' worth would exist at once
+    return out, NsaSaved(
+        compressed.out, compressed.lse, selected.out, selected.lse, recent.out, recent.lse, owners, order
+    )
 
 
 def nsa_backward(
-    q: Tensor,
-    branches: list[Branch],
-    gates: Tensor,
-    owners: Tensor,
-    order: Tensor,
-    blocks: Blocks,
-    layout: Layout,
-    dout: Tensor,
+    q: Tensor, kv: NsaKeys, gates: Tensor, saved: NsaSaved, blocks: Blocks, window: int, layout: Layout, dout: Tensor
 ) -> list[Tensor]:
     """Gradients of q, of each branch's keys and values, and of the gates."""
-    dq_sum, dq = torch.empty_like(q, dtype=torch.float32), torch.empty_like(q)
-    dgates, gated, dkv = torch.empty_like(gates), torch.empty_like(dout), []
-    for i, (branch, earlier, total) in enumerate(
-        zip(branches, (None, dq_sum, dq_sum), (dq_sum, dq_sum, dq), strict=True)
-    ):
+    compressed = Branch(kv.k_cmp, kv.v_cmp, blocks.compressed, saved.compressed_out, saved.compressed_lse)
+    selected = Branch(kv.k_slc, kv.v_slc, blocks.near, saved.selected_out, saved.selected_lse)
+    recent = Branch(kv.k_win, kv.v_win, Band.window(window), saved.window_out, saved.window_lse)
+    dq_sum = torch.empty_like(q, dtype=torch.float32)
+    dq = torch.empty_like(q)
+    dgates = torch.empty_like(gates)
+    gated = torch.empty_like(dout)  # the dout of the branch in hand
+
+    def band_gradients(
+        branch: Branch, gate: int, earlier_dq: Tensor | None, into: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor, Tensor]:
         statistics, delta = band_query_gradient(
-            q, branch, layout, dout, total, earlier, (gates[..., i], dgates[..., i], gated)
+            q, branch, layout, dout, into, earlier_dq, gates[..., gate], dgates[..., gate], gated
         )
-        dk, dv = band_key_gradients(q, branch, layout, gated, statistics, torch.float32 if i == 1 else q.dtype)
-        for chunk in chunks(q, branch.v, blocks) if i == 1 else ():
-            rows = chunk[0]
-            grid, sizes = _far_launch("far_backward", q, branch.v[rows], owners[chunk], blocks)
-            far.far_backward[grid](
-                *(q[chunk], branch.k[rows], branch.v[rows], owners[chunk], order[chunk], branch.lse[chunk]),
-                *(gated[chunk], delta[chunk], dq_sum[chunk], dk[rows], dv[rows]),
-                **sizes,
-            )
-        dkv += [dk.to(q.dtype), dv.to(q.dtype)]
-    return [dq, *dkv, dgates]
+        dk, dv = band_key_gradients(q, branch, layout, gated, statistics, dtype)
+        return dk, dv, delta
+
+    dk_cmp, dv_cmp, _ = band_gradients(compressed, gate=0, earlier_dq=None, into=dq_sum, dtype=q.dtype)
+    dk_slc, dv_slc, delta = band_gradients(selected, gate=1, earlier_dq=dq_sum, into=dq_sum, dtype=torch.float32)
+    for chunk in chunks(q, kv.v_slc, blocks):
+        grid, sizes = _far_launch("far_backward", q, kv.v_slc[chunk.rows], saved.owners[chunk], blocks)
+        far.far_backward[grid](
+            Q=q[chunk], K=kv.k_slc[chunk.rows], V=kv.v_slc[chunk.rows],
+            Owners=saved.owners[chunk], Order=saved.order[chunk], Lse=selected.lse[chunk], DOut=gated[chunk],
+            Delta=delta[chunk], DQ=dq_sum[chunk], DK=dk_slc[chunk.rows], DV=dv_slc[chunk.rows], **sizes,
+        )  # fmt: skip
+    dk_slc = dk_slc.to(q.dtype)
+    dv_slc = dv_slc.to(q.dtype)
+    dk_win, dv_win, _ = band_gradients(recent, gate=2, earlier_dq=dq_sum, into=dq, dtype=q.dtype)
+    return [dq, dk_cmp, dv_cmp, dk_slc, dv_slc, dk_win, dv_win, dgates]
 
 
 def _band_splits(
     q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout, products: Tensor | None
 ) -> tuple[Tensor, Tensor, int]:
-    (B, T, H, _), shape = q.shape, shape_of(q, v)
+    B, T, H, _ = q.shape
+    shape = shape_of(q, v)
     tile = tile_for("band_splits", shape, q)
     tile = tile._replace(M=max(tile.M, min(padded(shape.G), 64)))
     reach = band.units * band.unit // tile.N if band.units else 32
     splits = max(min(padded(cdiv(DECODE_PROGRAMS, B * shape.KH), 1), reach, 32), 2)
-    parts = _floats(q, B * T * H * splits, shape.E), _floats(q, B * T * H * splits)
+    parts = _floats(q, B * T * H * splits, shape.E)
+    part_lse = _floats(q, len(parts))
     band_kernels.band_forward[cdiv(T * shape.G, tile.M) * B * shape.KH, splits](
-        q,
-        k,
-        v,
-        layout.positions,
-        layout.starts,
-        *parts,
-        products,
-        B,
-        T,
-        k.shape[1],
-        shape,
-        band,
-        splits,
-        **tile.options(),
-    )
-    return *parts, splits
+        Q=q, K=k, V=v, Positions=layout.positions, Starts=layout.starts, Out=parts, Lse=part_lse, Products=products,
+        B=B, T=T, S=k.shape[1], SHAPE=shape, BAND=band, SPLITS=splits, **tile.options(),
+    )  # fmt: skip
+    return parts, part_lse, splits
 
 
 def band_decode(q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout) -> Tensor:
-    (B, T, H, _), shape = q.shape, shape_of(q, v)
-    *parts, splits = _band_splits(q, k, v, band, layout, None)
+    B, T, H, _ = q.shape
+    shape = shape_of(q, v)
+    parts, part_lse, splits = _band_splits(q, k, v, band, layout, None)
     out = q.new_empty(B, T, H, shape.E)
-    decode.band_decode[(B * T * shape.KH,)](*parts, out, shape, splits, **LAUNCH_OPTIONS)
+    decode.band_decode[(B * T * shape.KH,)](
+        Parts=parts, PartLse=part_lse, Out=out, SHAPE=shape, SPLITS=splits, **LAUNCH_OPTIONS
+    )
     return out
 
 
-def nsa_decode(q: Tensor, kv: list[Tensor], gates: Tensor, blocks: Blocks, window: int, layout: Layout) -> Tensor:
-    (B, T, H, _), (k_cmp, v_cmp, k_slc, _, k_win, _), shape = q.shape, kv, shape_of(q, kv[3])
-    products, out = _floats(q, B, T, H, k_cmp.shape[1]), q.new_empty(B, T, H, shape.E)
-    *parts, splits = _band_splits(q, k_cmp, v_cmp, blocks.compressed, layout, products)
-    tile = tile_for("nsa_decode", shape, q)
+def nsa_decode(q: Tensor, kv: NsaKeys, gates: Tensor, blocks: Blocks, window: int, layout: Layout) -> Tensor:
+    B, T, H, _ = q.shape
+    shape = shape_of(q, kv.v_slc)
+    products = _floats(q, B, T, H, kv.k_cmp.shape[1])
+    parts, part_lse, splits = _band_splits(q, kv.k_cmp, kv.v_cmp, blocks.compressed, layout, products)
     picks = q.new_empty(B, T, shape.KH, blocks.far_count, dtype=torch.int32)
+    out = q.new_empty(B, T, H, shape.E)
     decode.nsa_decode[(B * T * shape.KH,)](
-        *(q, *kv[2:], gates, layout.positions, layout.starts, *parts, products, picks, out),
-        *(T, k_slc.shape[1], k_cmp.shape[1], k_win.shape[1], shape, blocks, *blocks.bands(window)[1:], splits),
-        **tile.options(),
-    )
+        Q=q, KSelected=kv.k_slc, VSelected=kv.v_slc, KWindow=kv.k_win, VWindow=kv.v_win, Gates=gates,
+        Positions=layout.positions, Starts=layout.starts,
+        Parts=parts, PartLse=part_lse, Products=products, Picks=picks, Out=out,
+        T=T, S=kv.k_slc.shape[1], C=kv.k_cmp.shape[1], window_keys=kv.k_win.shape[1],
+        SHAPE=shape, BLOCKS=blocks, NEAR=blocks.near, WINDOW=Band.window(window), SPLITS=splits,
+        **tile_for("nsa_decode", shape, q).options(),
+    )  # fmt: skip
     return out

@@ -46,7 +46,8 @@ def load_rows(X, rows, live, WIDTH: tl.constexpr):
 @triton.jit
 def store_rows(X, rows, live, WIDTH: tl.constexpr, x, ADD: tl.constexpr = False):
     d = tl.arange(0, padded(WIDTH))[None, :]
-    at, mask = X + rows.to(tl.int64)[:, None] * WIDTH + d, live[:, None] & (d < WIDTH)
+    at = X + rows.to(tl.int64)[:, None] * WIDTH + d
+    mask = live[:, None] & (d < WIDTH)
     if ADD:
         tl.atomic_add(at, x, mask=mask, sem="relaxed")
     else:

@@ -44,9 +44,12 @@ def block_scores(
     tile, b, h = locate(B, SHAPE)
     begin = (tl.cdiv(T, TOKENS) - 1 - tile) * TOKENS
     end = tl.minimum(begin + TOKENS, T)
-    t, g = begin + tl.arange(0, M) // GROUP, tl.arange(0, M) % GROUP
-    rows, live = ((b * T + t) * SHAPE.KH + h) * SHAPE.G + g, (t < end) & (g < SHAPE.G)
-    q, lse = load_rows(Q, rows, live, SHAPE.D), tl.load(Lse + rows, mask=live, other=float("inf"))
+    t = begin + tl.arange(0, M) // GROUP
+    g = tl.arange(0, M) % GROUP
+    rows = ((b * T + t) * SHAPE.KH + h) * SHAPE.G + g
+    live = (t < end) & (g < SHAPE.G)
+    q = load_rows(Q, rows, live, SHAPE.D)
+    lse = tl.load(Lse + rows, mask=live, other=float("inf"))
 
     tokens = begin + tl.arange(0, M // GROUP)
     last = tl.max(candidates_end(tl.load(Positions + b * T + tokens, mask=tokens < end, other=0).to(tl.int32), BLOCKS))
@@ -56,7 +59,8 @@ def block_scores(
     scores = tl.zeros((M, N), tl.float32)
     # One flat loop, so that loads stay pipelined from one tile of blocks to the next.
     for step in range(tl.cdiv(last - 1, N) * phase_count(BLOCKS)):
-        j, phase = 1 + step // phase_count(BLOCKS) * N + tl.arange(0, N), step % phase_count(BLOCKS)
+        j = 1 + step // phase_count(BLOCKS) * N + tl.arange(0, N)
+        phase = step % phase_count(BLOCKS)
         key, shared = overlapping(j, phase, BLOCKS)
         k = load_rows(K, (b * C + base + key) * SHAPE.KH + h, (j < last) & (base + key < C), SHAPE.D)
         products = tl.dot(q, k.T, input_precision=SHAPE.precision)
@@ -83,11 +87,13 @@ def keep_best(best, scores, j, is_candidate):
     """
     bits = (scores.to(tl.int32, bitcast=True) & NEVER).to(tl.int64)  # without its sign, a NaN is still a valid rank
     ranks = tl.where(is_candidate, (bits << 32) | (j ^ NEVER).to(tl.int64), -FILLER)
-    top, worst = tl.max(ranks, 0), tl.min(best, 0)
+    top = tl.max(ranks, 0)
+    worst = tl.min(best, 0)
     while tl.max((top > worst).to(tl.int32)) > 0:
         best = tl.where(best == worst[None, :], tl.maximum(top, worst)[None, :], best)
         ranks = tl.where(ranks == top[None, :], -FILLER, ranks)
-        top, worst = tl.max(ranks, 0), tl.min(best, 0)
+        top = tl.max(ranks, 0)
+        worst = tl.min(best, 0)
     return best
 
 

@@ -17,7 +17,8 @@ def absorb(out, top, mass, products, v, SHAPE: tl.constexpr):
     """Add a tile of keys, given their unscaled products with the queries."""
     scale: tl.constexpr = LOG2E * SHAPE.D**-0.5
     new_top = tl.maximum(top, tl.max(products, 1) * scale)
-    weights, keep = tl.exp2(products * scale - new_top[:, None]), tl.exp2(top - new_top)
+    weights = tl.exp2(products * scale - new_top[:, None])
+    keep = tl.exp2(top - new_top)
     out = tl.dot(weights.to(v.dtype), v, out * keep[:, None], input_precision=SHAPE.precision)
     return out, new_top, mass * keep + tl.sum(weights, 1)
 
@@ -45,18 +46,24 @@ def absorb_parts(out, top, mass, Parts, PartLse, rows, live, COUNT: tl.constexpr
     first = rows // SHAPE.G * (COUNT * SHAPE.G) + rows % SHAPE.G
     for begin in range(0, COUNT, STEP):
         # All of a step's loads come first, so that they are in flight together.
-        parts, lses, new_top = (), (), top
+        parts = ()
+        lses = ()
+        new_top = top
         for i in tl.static_range(STEP):
-            at, real = first + (begin + i) * SHAPE.G, live & (begin + i < COUNT)
+            at = first + (begin + i) * SHAPE.G
+            real = live & (begin + i < COUNT)
             parts += (load_rows(Parts, at, real, SHAPE.E),)
             lses += (tl.load(PartLse + at, mask=real, other=float("-inf")),)
         for i in tl.static_range(STEP):
             new_top = tl.maximum(new_top, lses[i])
         keep = tl.exp2(top - new_top)
-        out, top, mass = out * keep[:, None], new_top, mass * keep
+        out = out * keep[:, None]
+        top = new_top
+        mass = mass * keep
         for i in tl.static_range(STEP):
             weight = tl.exp2(lses[i] - top)
-            out, mass = out + weight[:, None] * parts[i], mass + weight
+            out = out + weight[:, None] * parts[i]
+            mass = mass + weight
     return out, top, mass
 
 

@@ -14,7 +14,7 @@ import torch
 import triton
 
 from skimlm.model.ops.kernels.rows import Shape, padded
-from skimlm.paths import cache_folder
+from skimlm.system.paths import cache_folder
 
 # The softmax relies on fused multiply-adds for its speed, and Triton plans to turn them off by default.
 LAUNCH_OPTIONS = {"enable_fp_fusion": True}

@@ -1,0 +1,1 @@
+"""What the machine offers: files and locks, the terminal, devices and pictures."""

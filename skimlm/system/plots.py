@@ -1,0 +1,38 @@
+"""What all the pictures share. They are drawn without pyplot, so no window system is ever looked for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from skimlm.system.paths import replacing
+
+STYLE: Any = {
+    "text.parse_math": False,  # names come from users, and a dollar sign in one is just that
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "font.size": 9,
+}
+
+
+@contextmanager
+def picture(*paths: Path, rows: int = 1, columns: int = 1, size: tuple[float, float] = (6, 3.8)) -> Iterator[Any]:
+    """Yields a `[rows, columns]` array of axes, each of `size` inches, then saves to each path."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+        yield figure.subplots(rows, columns, squeeze=False)
+        for path in paths:
+            with replacing(path) as file:
+                figure.savefig(file, format=path.suffix[1:], dpi=130)
+
+
+def short_number(value: float, _: object = None) -> str:
+    """For tick labels: 1.5M."""
+    for unit, size in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if abs(value) >= size:
+            return f"{value / size:.3g}{unit}"
+    return f"{value:.3g}"
