@@ -29,4 +29,5 @@ max_minutes: null  # then the cases that are left are listed as not run
 device: auto  # cuda if there is one, else cpu
 precision: auto  # bf16 or fp32; auto is bf16 on a GPU that has it
 backend: auto  # reference (PyTorch), fused (Triton), or auto: fused on a GPU
+trust_code: false  # import the attention of a `checkpoint` from outside skimlm
 out: null  # default: a new folder under benchmarks/

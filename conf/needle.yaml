@@ -14,7 +14,7 @@ seed: 0
 batch_tokens: 32768  # prompt tokens in one batch
 out: null  # default: needle/ in the run folder
 convert: null  # give the model another attention first, as in convert=nsa
-attention: {}  # changes, as in attention.select_count=8 or attention.branches=[compressed,window]
+attention: {}  # changes, as in attention.select_count=8, attention.branches=[compressed,window], or attention.picks=best or random
 device: auto  # cuda if there is one, else cpu
 precision: auto  # bf16 or fp32; auto is bf16 on a GPU that has it
 backend: auto  # reference (PyTorch), fused (Triton), or auto: fused on a GPU

@@ -1,15 +1,19 @@
-"""From settings to a decoder."""
+"""From settings to a decoder, or to one attention layer."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
+import torch
 from hydra.utils import get_class
 
+from skimlm.conf import attention_settings
 from skimlm.errors import UserError
 from skimlm.model.attention.base import Attention
+from skimlm.model.attention.selection import Picker
 from skimlm.model.config import ModelConfig
-from skimlm.model.decoder import Decoder
+from skimlm.model.decoder import Decoder, draw_weights
+from skimlm.model.layer import AttentionLayer
 from skimlm.model.ops import Backend
 from skimlm.settings import explaining_settings
 
@@ -28,8 +32,9 @@ def build_model(
     """`attention` is a `_target_` and its settings. It may come from a stranger's checkpoint, so it is checked.
 
     Its `pattern`, if it has one, repeats over the layers: another such attention, or None for this one.
+    Its `picks` replace the blocks that every layer chooses.
     """
-    chosen = {key: value for key, value in attention.items() if key != "pattern"}
+    chosen = {key: value for key, value in attention.items() if key not in ("pattern", "picks")}
     pattern = attention.get("pattern") or [None]
     if not isinstance(pattern, list) or not all(isinstance(kind, Mapping | None) for kind in pattern):
         raise UserError("attention.pattern is not a setting: train with pattern=[nsa,dense]")
@@ -39,9 +44,31 @@ def build_model(
     if config.vocab_size and config.vocab_size < vocab_size:
         raise UserError(f"model.vocab_size={config.vocab_size} is below the tokenizer's {vocab_size:,}: raise it")
     with explaining_settings("attention"):
-        return Decoder(
+        model = Decoder(
             config, config.vocab_size or vocab_size, lambda layer: kinds[layer % len(kinds)](), backend, seed
         )
+    model.picker = attention.get("picks", "own")
+    if model.picker not in get_args(Picker):
+        raise UserError(f"attention.picks={model.picker} is unknown: use {', '.join(get_args(Picker))}")
+    if model.picker != "own" and not any(attention.budget for attention in model.attentions()):
+        raise UserError(f"attention.picks={model.picker} needs an attention that chooses blocks, such as nsa")
+    return model
+
+
+def build_layer(name: str, dim: int, heads: int, backend: Backend, settings: Mapping[str, Any]) -> AttentionLayer:
+    """`settings` change the shape, or the attention's paper sizes."""
+    shape = dict(kv_heads=heads, head_dim=dim // max(heads, 1), qk_norm=True, rope_theta=1e4, norm_eps=1e-6)
+    shape |= {key: value for key, value in settings.items() if key in ModelConfig.model_fields}
+    changes = {key: value for key, value in settings.items() if key not in shape}
+    with explaining_settings():
+        config = ModelConfig.model_validate(
+            dict(layers=1, dim=dim, heads=heads, mlp_dim=1, tie_embeddings=True) | shape
+        )
+        attention = _factory(config, attention_settings(name, "paper", changes), trust_code=True)()
+    with torch.no_grad():
+        draw_weights(attention, seed=int(torch.randint(1 << 31, (), device="cpu")))
+        attention.finish_init(depth_scale=1)
+    return AttentionLayer(attention, backend)
 
 
 def _factory(config: ModelConfig, attention: Mapping[str, Any], trust_code: bool) -> Callable[[], Attention]:

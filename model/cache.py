@@ -70,7 +70,7 @@ class Cache:
 
     def layout(self, ids: Tensor, boundaries: Tensor | None) -> Layout:
         """Where the next tokens go."""
-        batch, tokens = ids.shape
+        batch, tokens = ids.shape[:2]
         if self.capacity is not None and self.length + tokens > self.capacity:
             raise UserError(f"{self.length + tokens} tokens do not fit a cache of capacity={self.capacity}")
         if not self.length:
@@ -81,7 +81,7 @@ class Cache:
         self.plain &= boundaries is None and (self.capacity is None or not self.length)
         if self.plain:
             return Layout.plain(batch, tokens, self.length + tokens, ids.device)
-        boundaries = torch.zeros_like(ids, dtype=torch.bool) if boundaries is None else boundaries
+        boundaries = ids.new_zeros(batch, tokens, dtype=torch.bool) if boundaries is None else boundaries
         return Layout.packed(boundaries, self.column, self.lengths)
 
     def advance(self, layout: Layout) -> None:

@@ -3,6 +3,7 @@
 import copy
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -12,11 +13,24 @@ from torch.utils.checkpoint import checkpoint
 
 from skimlm.errors import UserError
 from skimlm.model.attention.base import Attention, Context, Insight, RMSNorm
+from skimlm.model.attention.queries import Lottery
+from skimlm.model.attention.selection import Picker
 from skimlm.model.cache import Buffers, Cache
 from skimlm.model.config import ModelConfig
-from skimlm.model.ops import Backend, Layout
+from skimlm.model.ops import Backend
 from skimlm.model.ops.backend import resolve_backend
-from skimlm.model.rope import Rope
+
+
+@torch.no_grad()
+def draw_weights(model: nn.Module, seed: int) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | nn.Embedding) and not module.weight.is_meta:
+            # Seeding by name gives all attentions the same start in the weights that they share.
+            generator = torch.Generator(module.weight.device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            std = 0.02 if name in ("embedding", "head") else (3 * module.weight.shape[1]) ** -0.5
+            module.weight.normal_(std=std, generator=generator)
+            if (bias := getattr(module, "bias", None)) is not None:
+                bias.zero_()
 
 
 class SwiGLU(nn.Module):
@@ -38,9 +52,12 @@ class Layer(nn.Module):
         self.mlp_norm = RMSNorm(config.dim, config.norm_eps)
         self.mlp = SwiGLU(config)
 
-    def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
+    def forward(self, x: Tensor, context: Context, cache: Buffers) -> tuple[Tensor, list[Tensor]]:
+        """The attention's losses leave as outputs, where recomputation, sharding and the compiler can see them."""
+        if context.lottery is not None:
+            context = replace(context, losses=[])
         x = x + self.attention(self.attention_norm(x), context, cache)
-        return x + self.mlp(self.mlp_norm(x))
+        return x + self.mlp(self.mlp_norm(x)), context.losses
 
 
 class Decoder(nn.Module):
@@ -55,6 +72,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.config = config
         self.backend = backend
+        self.picker: Picker = "own"
         self.recompute = False  # keep only each layer's input for the backward pass
         with torch.random.fork_rng(devices=[]):
             self.embedding = nn.Embedding(vocab_size, config.dim)
@@ -79,15 +97,30 @@ class Decoder(nn.Module):
         embeddings: Tensor | None = None,  # in place of those of the ids
     ) -> Tensor:
         context = self.context(ids, boundaries, cache, insights)
-        x = self.embedding(ids) if embeddings is None else embeddings
+        return self._through_layers(self.embedding(ids) if embeddings is None else embeddings, context, cache)[0]
+
+    def training_pass(
+        self, ids: Tensor, weights: Tensor, *, boundaries: Tensor | None = None, embeddings: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The hidden states, and the sum of the attentions' own losses if they have any.
+
+        `weights` are the tokens' in the main loss. A row's attention loss is scaled by their sum, so passes add up.
+        """
+        context = self.context(ids, boundaries, None, lottery=Lottery.of(weights, ids))
+        hidden, losses = self._through_layers(self.embedding(ids) if embeddings is None else embeddings, context, None)
+        return hidden, torch.stack(losses).sum() if losses else None
+
+    def _through_layers(self, x: Tensor, context: Context, cache: Cache | None) -> tuple[Tensor, list[Tensor]]:
+        losses = []
         for index, layer in enumerate(self.layers):
             if self.recompute and self.training and not cache:
-                x = checkpoint(layer, x, context, Buffers(), use_reentrant=False)
+                x, added = checkpoint(layer, x, context, Buffers(), use_reentrant=False)
             else:
-                x = layer(x, context, cache.layers[index] if cache else Buffers())
+                x, added = layer(x, context, cache.layers[index] if cache else Buffers())
+            losses += added
         if cache:
             cache.advance(context.layout)
-        return self.norm(x)
+        return self.norm(x), losses
 
     def inspect(
         self, ids: Tensor, *, boundaries: Tensor | None = None, cache: Cache | None = None
@@ -132,32 +165,17 @@ class Decoder(nn.Module):
         boundaries: Tensor | None,
         cache: Cache | None,
         insights: dict[Attention, Insight] | None = None,
+        lottery: Lottery | None = None,
     ) -> Context:
         if ids.ndim != 2 or not ids.numel():
             raise UserError(f"ids must have the shape [batch, time] and at least one token, not {tuple(ids.shape)}")
-        if boundaries is not None and (boundaries.shape != ids.shape or boundaries.dtype != torch.bool):
-            raise UserError(f"boundaries must be a bool tensor with the shape of the ids, {tuple(ids.shape)}")
-        batch, tokens = ids.shape
-        self.check_length(tokens + (cache.length if cache else 0))
-        if cache:
-            layout = cache.layout(ids, boundaries)
-        else:
-            layout = (
-                Layout.plain(batch, tokens, tokens, ids.device) if boundaries is None else Layout.packed(boundaries)
-            )
-        rope = Rope(self.config, ids.device)
-        return Context(layout, rope, rope.at(layout.positions, self.head.weight.dtype), self.backend, insights)
+        self.check_length(ids.shape[1] + (cache.length if cache else 0))
+        dtype = self.head.weight.dtype
+        return Context.of(self.config, ids, dtype, boundaries, cache, self.backend, self.picker, insights, lottery)
 
     @torch.no_grad()
     def _init_weights(self, seed: int) -> None:
-        for name, module in self.named_modules():
-            if isinstance(module, nn.Linear | nn.Embedding) and not module.weight.is_meta:
-                # Seeding by name gives all attentions the same start in the weights that they share.
-                generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-                std = 0.02 if name in ("embedding", "head") else (3 * module.weight.shape[1]) ** -0.5
-                module.weight.normal_(std=std, generator=generator)
-                if (bias := getattr(module, "bias", None)) is not None:
-                    bias.zero_()
+        draw_weights(self, seed)
         depth_scale = (2 * len(self.layers)) ** -0.5
         for layer in cast(Iterator[Layer], self.layers):
             layer.attention.finish_init(depth_scale)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,15 @@ from skimlm.model.decoder import Decoder
 CHUNK_LOGITS = 1 << 27  # the most that exist at once
 
 
+class Losses(NamedTuple):
+    text: Tensor  # the weighted sum of the targets' losses
+    attention: Tensor | None  # what the attentions add, if anything
+
+    @property
+    def total(self) -> Tensor:
+        return self.text if self.attention is None else self.text + self.attention
+
+
 def chunk_rows(head: Tensor) -> int:
     # On a CPU, smaller chunks stay in the cache.
     return max(CHUNK_LOGITS // len(head) // (1 if head.is_cuda else 8), 1)
@@ -20,9 +29,9 @@ def chunk_rows(head: Tensor) -> int:
 
 def training_loss(
     model: Decoder, ids: Tensor, targets: Tensor, weights: Tensor, boundaries: Tensor | None, compiled: bool = False
-) -> Tensor:
-    """The weighted sum of the targets' losses."""
-    hidden = model.hidden_states(ids, boundaries=boundaries).flatten(0, 1)
+) -> Losses:
+    hidden, attention_loss = model.training_pass(ids, weights, boundaries=boundaries)
+    hidden = hidden.flatten(0, 1)
     targets = targets.flatten()
     weights = weights.flatten()
     rows = chunk_rows(model.head.weight)
@@ -34,7 +43,8 @@ def training_loss(
         hidden = F.pad(hidden, (0, 0, 0, spare))
         targets = F.pad(targets, (0, spare))
         weights = F.pad(weights, (0, spare))
-    return _HeadLoss.apply(hidden, model.head.weight, targets, weights, rows, _compiled_chunk() if compiled else _chunk)
+    step = _compiled_chunk() if compiled else _chunk
+    return Losses(_HeadLoss.apply(hidden, model.head.weight, targets, weights, rows, step), attention_loss)
 
 
 def _chunk(x: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,6 +4,7 @@ python scripts/export.py checkpoint=runs/mine out=exported
 """
 
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,13 @@ def export_command(settings: dict[str, Any]) -> None:
         raise UserError(f"{out} is not empty, and nothing is overwritten: choose another out=")
 
     from skimlm.hf.export import export
+    from skimlm.hf.model_card import loading_code
     from skimlm.runs.loaded_model import LoadedModel
 
-    kind = export(LoadedModel.load(request), out)
+    loaded = LoadedModel.load(request)
+    kind = export(loaded, out)
     print(f"Wrote a {kind} model to {out}. To load it:\n")
-    print(f"  import {'skimlm.hf, ' if kind == 'skimlm' else ''}transformers")
-    print(f"  model = transformers.AutoModelForCausalLM.from_pretrained({str(out)!r})")
+    print(textwrap.indent(loading_code(loaded, kind, str(out)), "  "))
 
 
 def main() -> None:

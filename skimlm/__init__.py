@@ -1,4 +1,4 @@
-"""Train small language models with dense, NSA or SBLA attention. Importing this loads no torch."""
+"""Train small language models with dense or sparse attention. Importing this loads no torch."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from skimlm.data.tokenizer import Tokenizer
     from skimlm.model.decoder import Decoder
+    from skimlm.model.layer import AttentionLayer
     from skimlm.runs.folder import RunFolder
     from skimlm.settings import Backend
 
@@ -51,6 +52,16 @@ def load(
     model = saved.adapted(convert, attention or {}, backend)[0]
     model.to(device=device, dtype=dtype).check_kernels(model.device, model.head.weight.dtype)
     return model.eval(), saved.tokenizer
+
+
+def attention_layer(name: str, dim: int, heads: int, *, backend: Backend = "auto", **settings: Any) -> AttentionLayer:
+    """One attention, at its paper's sizes, for a model of your own: `attention_layer("nsa", 512, 8, kv_heads=2)(x)`.
+
+    `settings` are those of `attention.*` and `model.*`. Unless they say otherwise, each head has a KV head of its own.
+    """
+    from skimlm.model.build import build_layer
+
+    return build_layer(name, dim, heads, backend, settings)
 
 
 def submodule(package: str, name: str) -> ModuleType:

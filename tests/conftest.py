@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ if not torch.cuda.is_available():
         from tests.interpreter import quicken
 
         quicken()
+gc.set_threshold(50_000)  # torch and transformers hold so many objects that each collection is slow
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_UPDATE_DOWNLOAD_COUNTS="0")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"

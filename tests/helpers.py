@@ -14,12 +14,14 @@ import pytest
 import torch
 from packaging.version import Version
 
+from skimlm.conf import choices
 from skimlm.model.build import build_model
 from skimlm.runs.folder import RunFolder, find_checkpoint
 from skimlm.training.launch import run_config
 
 ROOT = Path(__file__).parents[1]
 ATTENTIONS = sorted(path.stem for path in (ROOT / "conf/attention").glob("*.yaml"))
+WITH_THE_USERS = choices("attention")  # those under SKIMLM_CONFIG_DIR too
 SMALL_SHAPE = ["model.dim=32", "model.heads=4", "model.kv_heads=2", "model.head_dim=8", "model.mlp_dim=48"]
 QUICK = [*SMALL_SHAPE, "data.seq_len=192", "data.batch_tokens=768", "data.validation_chars=1500", "trainer.max_steps=6"]
 QUICK += ["trainer.accelerator=cpu", "trainer.validate_every_n_steps=3", "checkpoint.every_n_steps=2"]
@@ -32,7 +34,9 @@ needs_triton = pytest.mark.skipif(
     reason="the kernels need Triton and a GPU, or the interpreter of Triton 3.9",
 )
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-each_backend = pytest.mark.parametrize("backend", ["reference", pytest.param("fused", marks=needs_triton)])
+each_backend = pytest.mark.parametrize(
+    "backend", ["reference", pytest.param("fused", marks=[needs_triton, pytest.mark.slow])]
+)
 
 
 def boundaries_of(*rows):
@@ -65,7 +69,7 @@ def compose(*overrides):
 def small_model(attention, *overrides, backend="reference", dtype=torch.float64):
     """Every weight is random, those that start at zero too, or a test could not see them."""
     config = compose(f"attention={attention}", *SMALL_SHAPE, *overrides)
-    model = build_model(config.model, config.attention, 50, backend=backend)
+    model = build_model(config.model, config.attention, 50, backend=backend, trust_code=True)
     torch.manual_seed(0)
     with torch.no_grad():
         for parameter in model.parameters():

@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from skimlm.model.ops import Band, Blocks, Layout
-from skimlm.model.ops.geometry import NsaKeys
+from skimlm.model.ops.geometry import NsaKeys, Picks, Ranking
 from skimlm.model.ops.kernels import launch, tiles
 
 PAPER = Blocks(32, 16, 64, 16)
@@ -61,6 +61,23 @@ def launch_all(shape, dtype, batch, length, blocks=PAPER):
     launch.band_decode(q, kv.k_win, kv.v_win, Band.window(512), layout)
 
 
+def launch_blockwise(shape, dtype, batch, length):
+    """As MoBA and MSA do at their papers' sizes."""
+    heads, kv_heads, dim = shape[:3]
+
+    def empty(*size, dtype=dtype):
+        return torch.empty(batch, *size, dtype=dtype, device="meta")
+
+    q, k, layout = empty(length, heads, dim), empty(length, kv_heads, dim), Layout.plain(batch, length, length, "meta")
+    launch.best_blocks(q, k, Ranking(512, 2, 512), layout)
+    launch.best_blocks(empty(length, kv_heads, 32), empty(length, 1, 32), Ranking(128, 15, 1), layout)
+    for picks in (Picks(512, 2, heads), Picks(128, 15, kv_heads)):
+        columns = empty(length, picks.pickers, picks.slots, dtype=torch.long)
+        branch, picked = launch.block_forward(q, k, k, columns, picks, layout)
+        launch.block_backward(q, branch, picks, picked, layout, q)
+        launch.block_decode(empty(1, heads, dim), k, k, columns, picks, Layout.plain(batch, 1, length, "meta"))
+
+
 def transposed_products(ttir):
     """How many inputs of products are transposes of anything but a load."""
     made_by, count = {}, 0
@@ -94,8 +111,10 @@ def describe(built):
 def main(arch, shape, dtype, *lengths):
     """One JSON line for each distinct binary, with the length that first needed it and its largest grid."""
     launches, reports = pretend_card(int(arch)), {}
+    launch_some = launch_blockwise if shape.startswith("blockwise ") else launch_all
+    shape = shape.removeprefix("blockwise ")
     for length in map(int, lengths or [8192]):
-        launch_all([int(size) for size in shape.split("/")], getattr(torch, dtype), 2, length)
+        launch_some([int(size) for size in shape.split("/")], getattr(torch, dtype), 2, length)
         for built, grid, seconds in launches:
             if built.hash not in reports:
                 reports[built.hash] = describe(built) | dict(seconds=round(seconds, 1), length=length, grid=[1, 1])

@@ -94,17 +94,26 @@ def compress(compressor, rows):
     )
 
 
+def compressed_keys(layer, x, config, settings):
+    block, theta = settings["compress_block"], config.rope_theta
+    k, begins = (
+        heads((layer.kv_cmp or layer.kv).k, x, config),
+        range(0, len(x) - block + 1, settings["compress_stride"]),
+    )
+    keys = [compress(layer.compress_k, rope(k[i : i + block], range(block), theta)) for i in begins]
+    return rope(torch.stack(keys), begins, theta)
+
+
 def nsa_layer(layer, x, config, settings):
     blocks = [settings[name] for name in ("compress_block", "compress_stride", "select_block", "select_count")]
-    (block, stride, *_), theta = blocks, config.rope_theta
+    block, stride, *_ = blocks
     cmp, slc, win = [layer.kv] * 3 if settings["shared_kv"] else (layer.kv_cmp, layer.kv, layer.kv_win)
-    k, v, begins = heads(cmp.k, x, config), heads(cmp.v, x, config), range(0, len(x) - block + 1, stride)
-    k_cmp = torch.stack([compress(layer.compress_k, rope(k[i : i + block], range(block), theta)) for i in begins])
-    v_cmp = torch.stack([compress(layer.compress_v, v[i : i + block]) for i in begins])
+    k_cmp, v = compressed_keys(layer, x, config, settings), heads(cmp.v, x, config)
+    v_cmp = torch.stack([compress(layer.compress_v, v[i : i + block]) for i in range(0, len(x) - block + 1, stride)])
     raw = [y for kv in (slc, win) for y in (rotated_heads(kv.k, x, config), heads(kv.v, x, config))]
     gates = layer.gates(x).sigmoid().view(len(x), config.heads, 3)
     q = rotated_heads(layer.q, x, config)
-    return layer.out(nsa(q, rope(k_cmp, begins, theta), v_cmp, *raw, gates, blocks, settings["window"]).flatten(1))
+    return layer.out(nsa(q, k_cmp, v_cmp, *raw, gates, blocks, settings["window"]).flatten(1))
 
 
 def sbla_layer(layer, x, config, settings):
@@ -117,4 +126,93 @@ def sbla_layer(layer, x, config, settings):
     return layer.norm(near + layer.gate.sigmoid() * layer.latent_out(far))
 
 
-LAYERS = {"dense": window_layer, "window": window_layer, "nsa": nsa_layer, "sbla": sbla_layer}
+def block_mask(picks, size):
+    """[pickers, T, T], from picks of [T, pickers, n]."""
+    block = torch.arange(len(picks)) // size
+    listed = (picks.cpu()[..., None] == block).any(2).transpose(0, 1)
+    return (listed | (block[:, None] == block)) & window_mask(len(picks), len(picks))
+
+
+def block_attention(q, k, v, picks, size):
+    k, v = (x.repeat_interleave(picks.shape[1] // x.shape[1], 1) for x in (k, v))
+    return attend(q, k, v, block_mask(picks, size))
+
+
+def best_earlier(scores, size, count):
+    """[T, heads, count], from block scores of [heads, T, blocks]: rising block numbers, after any -1."""
+    picks = torch.full((scores.shape[1], len(scores), count), -1)
+    for head, rows in enumerate(scores.tolist()):
+        for t, score in enumerate(rows):
+            chosen = sorted(sorted(range(t // size), key=lambda j, score=score: (-score[j], j))[:count])
+            picks[t, head, count - len(chosen) :] = torch.tensor(chosen)
+    return picks
+
+
+def products(q, k):
+    return torch.einsum("thd,shd->hts", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1))
+
+
+def blocks_of(x, size, axis):
+    return x.narrow(axis, 0, x.shape[axis] // size * size).unflatten(axis, (-1, size))
+
+
+def dense_weights(layer, x, config):
+    """[H, T, T]"""
+    q, k = (rotated_heads(module, x, config) for module in (layer.q, layer.kv.k))
+    return probabilities(q, k, window_mask(len(x), len(x)))
+
+
+def by_block(weights, size):
+    return weights @ F.one_hot(torch.arange(weights.shape[-1]) // size).to(weights)
+
+
+def blockwise_layer(layer, x, config, settings, scores):
+    q, k = (rotated_heads(module, x, config) for module in (layer.q, layer.kv.k))
+    picks = best_earlier(scores, settings["select_block"], settings["select_count"] - 1)
+    return layer.out(block_attention(q, k, heads(layer.kv.v, x, config), picks, settings["select_block"]).flatten(1))
+
+
+def moba_layer(layer, x, config, settings):
+    q, k = (rotated_heads(module, x, config) for module in (layer.q, layer.kv.k))
+    return blockwise_layer(layer, x, config, settings, products(q, blocks_of(k, settings["select_block"], 0).mean(1)))
+
+
+def index_products(layer, x, config, settings):
+    narrow = config.model_copy(update={"head_dim": settings["index_dim"]})
+    return products(*(rotated_heads(module, x.detach(), narrow) for module in (layer.index_q, layer.index_k)))
+
+
+def msa_layer(layer, x, config, settings):
+    scores = blocks_of(index_products(layer, x, config, settings), settings["select_block"], 2).amax(3)
+    return blockwise_layer(layer, x, config, settings, scores)
+
+
+def group_teacher(layer, x, config):
+    return dense_weights(layer, x, config).detach().unflatten(0, (config.kv_heads, -1)).mean(1)
+
+
+def msa_losses(layer, x, config, settings):
+    """For each query."""
+    teacher, logits = group_teacher(layer, x, config), index_products(layer, x, config, settings)
+    logits = logits / settings["index_dim"] ** 0.5
+    divergences = [
+        F.kl_div(logits[:, t, : t + 1].log_softmax(-1), teacher[:, t, : t + 1], reduction="batchmean")
+        for t in range(len(x))
+    ]
+    return settings["index_loss"] * torch.stack(divergences)
+
+
+def nsa_losses(layer, x, config, settings):
+    block, stride, size = (settings[name] for name in ("compress_block", "compress_stride", "select_block"))
+    teacher, q = by_block(group_teacher(layer, x, config), size), rotated_heads(layer.q, x, config).detach()
+    scores = block_scores(q, compressed_keys(layer, x, config, settings), block, stride, size)
+    losses = []
+    for t in range(len(x)):
+        free = slice(1, max(t // size - 1, 1))
+        student = scores[t, :, free] / scores[t, :, free].sum(1, keepdim=True)
+        losses.append(-(teacher[:, t, free] * student.log()).sum(1).mean())
+    return settings["selector_loss"] * torch.stack(losses)
+
+
+LAYERS = dict(dense=window_layer, window=window_layer, nsa=nsa_layer, sbla=sbla_layer, moba=moba_layer, msa=msa_layer)
+LOSSES = dict(nsa=nsa_losses, msa=msa_losses)

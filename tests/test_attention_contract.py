@@ -1,5 +1,6 @@
-"""What every attention in conf/attention must do. A new one is tested here with no edit."""
+"""What every attention must do. A new one, in conf/attention or under SKIMLM_CONFIG_DIR, is tested with no edit."""
 
+import numpy
 import pytest
 import torch
 from hypothesis import given
@@ -9,10 +10,10 @@ from skimlm.errors import UserError
 from skimlm.model.flops import parameter_count, parameters_in_use, work_against_dense
 from skimlm.model.generation import generate, prefill
 from tests.helpers import (
+    WITH_THE_USERS,
     assert_close,
     boundaries_of,
     compose,
-    each_attention,
     each_backend,
     needs_gpu,
     needs_triton,
@@ -20,7 +21,7 @@ from tests.helpers import (
     small_model,
 )
 
-pytestmark = each_attention
+pytestmark = pytest.mark.parametrize("attention", WITH_THE_USERS)
 
 LENGTH = 170  # past the 128 tokens at which tiny NSA begins to choose, and five of tiny SBLA's blocks
 TOLERANCE = {"reference": 1e-10, "fused": 1e-4}
@@ -28,6 +29,18 @@ TOLERANCE = {"reference": 1e-10, "fused": 1e-4}
 
 def sized_for(backend):
     return ["model.layers=1", "model.heads=2", "model.kv_heads=1"] if backend == "fused" else []
+
+
+def objective(model, ids, boundaries=None):
+    """A loss on the logits, and whatever the attentions add."""
+    weights = torch.full(ids.shape, 1 / ids.numel(), device=ids.device, dtype=model.head.weight.dtype)
+    hidden, added = model.training_pass(ids, weights, boundaries=boundaries)
+    return model.head(hidden).square().mean() + (0 if added is None else added)
+
+
+def gradients_of(loss, model):
+    """Zeros for the parameters that only an attention's own loss reaches."""
+    return torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
 
 
 def through_cache(model, ids, sizes, cache, boundaries=None):
@@ -40,8 +53,11 @@ def through_cache(model, ids, sizes, cache, boundaries=None):
 
 @each_backend
 @pytest.mark.parametrize("scale", [1, 3000])
-def test_later_tokens_change_no_earlier_logit(attention, backend, scale):
+def test_later_tokens_change_no_earlier_logit(attention, backend, scale, monkeypatch):
     """The larger scale puts attention logits above 1e4, where a finite mask would leak."""
+    # Later picks move a query within its tile. That changes nothing on a card, but it changes how numpy rounds.
+    matmul = numpy.matmul
+    monkeypatch.setattr(numpy, "matmul", lambda a, b, dtype: matmul(a, b, dtype="float64").astype(dtype))
     model, _ = small_model(attention, *sized_for(backend), backend=backend)
     with torch.no_grad():
         for layer in model.attentions():
@@ -54,6 +70,7 @@ def test_later_tokens_change_no_earlier_logit(attention, backend, scale):
             assert (after[:, cut:] - before[:, cut:]).abs().max() > 0.01
 
 
+@pytest.mark.slow
 @given(st.lists(st.one_of(st.just(1), st.integers(1, 70)), min_size=1, max_size=8), st.sampled_from([None, 0, 37]))
 def test_any_chunking_gives_the_full_pass(attention, sizes, spare):
     model, _ = small_model(attention)
@@ -76,6 +93,7 @@ def test_token_by_token_gives_the_full_pass_and_its_blocks(attention):
             assert torch.equal(blocks, insight.selection.blocks)
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize("capacity", [None, 200])
 def test_fused_chunks_give_the_reference_pass(attention, capacity):
@@ -95,7 +113,7 @@ def test_packed_documents_give_the_outputs_and_gradients_of_each_alone(attention
     model.backend = "reference"
     alone = torch.cat([model(x) for x in ids.split(lengths, 1)], 1)
     assert_close(packed, alone, TOLERANCE[backend])
-    gradients = (torch.autograd.grad(out.square().mean(), list(model.parameters())) for out in (packed, alone))
+    gradients = (gradients_of(out.square().mean(), model) for out in (packed, alone))
     for (name, _), a, b in zip(model.named_parameters(), *gradients, strict=True):
         assert_close(a, b, TOLERANCE[backend], name)
 
@@ -173,16 +191,16 @@ def test_generation_under_a_graph_gives_the_reference_tokens(attention):
 def test_one_token_gives_every_parameter_a_finite_gradient(attention, backend):
     """DDP fails on a parameter that gets none."""
     model, _ = small_model(attention, *sized_for(backend), backend=backend)
-    model(random_ids(1, 1)).square().sum().backward()
+    objective(model, random_ids(1, 1)).backward()
     assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.isfinite().all()] == []
 
 
+@pytest.mark.slow
 def test_every_short_length_is_finite(attention):
     model, _ = small_model(attention, "model.layers=1", dtype=torch.float32)
     for length in range(1, 131):
-        logits = model(random_ids(1, length))
-        gradients = torch.autograd.grad(logits.square().mean(), list(model.parameters()))
-        assert all(x.isfinite().all() for x in (logits, *gradients)), length
+        loss = objective(model, random_ids(1, length))
+        assert all(x.isfinite().all() for x in (loss, *torch.autograd.grad(loss, list(model.parameters())))), length
 
 
 @pytest.mark.parametrize("mode", ["autocast", "cast"])
@@ -198,23 +216,36 @@ def test_bfloat16_stays_near_float32_in_training_and_decoding(attention, mode):
         assert (got - want).norm() / want.norm() < 0.05
 
 
+@pytest.mark.slow
 @needs_triton
 def test_the_fused_model_compiles_to_one_graph_for_any_documents(attention):
     torch._dynamo.reset()
     model, _ = small_model(attention, *sized_for("fused"), backend="fused")
-    compiled, ids = torch.compile(model, fullgraph=True, backend="aot_eager"), random_ids(1, 150)
-    compiled(ids, boundaries=boundaries_of([150]))
+    compiled, ids = torch.compile(objective, fullgraph=True, backend="aot_eager"), random_ids(1, 150)
+    compiled(model, ids, boundaries_of([150]))
     with torch._dynamo.config.patch(error_on_recompile=True):
-        outs = [run(ids, boundaries=boundaries_of([7, 143])) for run in (compiled, model)]
-    for a, b in zip(*(torch.autograd.grad(out.square().mean(), list(model.parameters())) for out in outs), strict=True):
+        losses = [run(model, ids, boundaries_of([7, 143])) for run in (compiled, objective)]
+    for a, b in zip(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses), strict=True):
         assert_close(a, b, 1e-5)
 
 
 def test_exactly_the_idle_parameters_get_no_gradient(attention):
     model, _ = small_model(attention)
-    model(random_ids(2, 257)).square().mean().backward()
+    objective(model, random_ids(2, 257)).backward()
     idle = sum(int((p.grad == 0).sum()) for p in model.layers.parameters())
     assert idle == parameter_count(model) - parameters_in_use(model, 257)
+
+
+def test_an_added_loss_changes_no_output_and_is_the_same_in_any_batch(attention):
+    (model, _), ids = small_model(attention), random_ids(3, LENGTH)
+    weights, boundaries = torch.rand(3, LENGTH).to(model.head.weight), boundaries_of([LENGTH], [9, 161], [80, 90])
+    hidden, added = model.training_pass(ids, weights, boundaries=boundaries)
+    assert torch.equal(hidden, model.hidden_states(ids, boundaries=boundaries))
+    if added is not None:
+        model.train().recompute = True
+        rows = sum(model.training_pass(ids[[i]], weights[[i]], boundaries=boundaries[[i]])[1] for i in (2, 0, 1))
+        for a, b in zip(*((x, *gradients_of(x, model)) for x in (rows, added)), strict=True):
+            assert_close(a, b, 1e-10)
 
 
 def test_work_is_counted_and_an_unknown_setting_is_refused(attention):

@@ -33,6 +33,7 @@ def test_an_op_counts_the_same_work_however_its_arguments_are_passed():
     assert [call.forward_flops() for call in recorder.calls] == [band.pairs(64) * 2 * 4 * 16] * 2
 
 
+@pytest.mark.slow
 def test_every_level_and_phase_is_timed(tmp_path):
     output = succeeds("benchmark", *SMALL, "lengths=[64,160]", f"out={tmp_path}")
     ours = [row for row in rows(tmp_path) if row["kernel"] == "skimlm"]
@@ -45,6 +46,7 @@ def test_every_level_and_phase_is_timed(tmp_path):
     assert "dense (sdpa flash)" in output and "nsa at 160, by kernel" in output and (tmp_path / "time.png").exists()
 
 
+@pytest.mark.slow
 def test_packed_text_and_a_trained_model(tmp_path):
     train(tmp_path / "run")
     for setting in ("inputs=text", f"checkpoint={tmp_path / 'run'}"):
@@ -109,6 +111,7 @@ def verdicts(output):
     return {name: rest for name, *rest in (re.split(r"  +", line) for line in lines)}
 
 
+@pytest.mark.slow
 def test_the_goals_suite_has_a_case_for_every_goal_and_takes_the_fastest_baseline(tmp_path, monkeypatch):
     def made_up(self, case, kernel):
         sweep, shape, length, attention = case
@@ -124,6 +127,7 @@ def test_the_goals_suite_has_a_case_for_every_goal_and_takes_the_fastest_baselin
     assert len(found) == 28 and all(len(x) == 3 for name, x in found.items() if "peer" not in name)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(find_spec("fla") is not None, reason="fla-core is installed")
 def test_a_goal_says_when_no_peer_takes_its_shape(tmp_path):
     goals = [f"{{name:G{n},case:{{shape:{n}/1/16,length:64}},peers_only:true,at_least:2}}" for n in (4, 16)]
@@ -174,6 +178,7 @@ def test_peak_memory_on_a_cpu():
     assert timing.peak_bytes(lambda: [len(torch.empty(n)) for n in (1000, 5000, 2000)], torch.device("cpu")) == 20_000
 
 
+@pytest.mark.slow
 @needs_triton
 def test_tuning_passes_over_wrong_tiles_and_saves_the_fastest_right_one(tmp_path, monkeypatch):
     from skimlm.benchmark import tuning

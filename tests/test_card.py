@@ -17,6 +17,7 @@ def outside_this_pytest(monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
 
 
+@pytest.mark.slow
 def test_a_stage_that_is_killed_keeps_what_it_found(tmp_path):
     (tmp_path / "test_some.py").write_text(
         "import os, signal\n"
@@ -24,7 +25,8 @@ def test_a_stage_that_is_killed_keeps_what_it_found(tmp_path):
         "def test_wrong(): raise ValueError('dq is off ``` <b>')\n"
         "def test_killed(): os.kill(os.getpid(), signal.SIGKILL)\n"
     )
-    tests = card.Stage("tests", [sys.executable, "-m", "pytest", "-p", "tests.conftest", tmp_path / "test_some.py"])
+    options = "-p", "tests.conftest", f"--rootdir={tmp_path}"
+    tests = card.Stage("tests", [sys.executable, "-m", "pytest", *options, tmp_path / "test_some.py"])
     endless = card.Stage("benchmark", ["sh", "-c", "echo so far; sleep 1000"])
     card.run_together([tests], 200, tmp_path)
     card.run_together([endless], 1, tmp_path)
@@ -55,6 +57,7 @@ def test_the_page_holds_the_goals_and_times_of_a_benchmark_that_ran_out_of_time(
     assert page.count("not measured") == 28 and "nsa at 8,192 and 16,384" in page
 
 
+@pytest.mark.slow
 def test_the_markers_choose_the_faults_that_only_a_card_can_show():
     command = card.pytest_command("gpu", "--collect-only", "-m", "gpu or whole_card")
     chosen = subprocess.check_output(command, cwd=ROOT, text=True)

@@ -92,6 +92,7 @@ def test_a_template_that_moves_and_drops_text(tmp_path):
     assert trained_text(tokenizer, messages).split("<|endoftext|>") == [" one", "hm</think> two", ""]
 
 
+@pytest.mark.slow
 def test_smollm2s_own_template():
     try:
         tokenizer = load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -103,6 +104,7 @@ def test_smollm2s_own_template():
     assert trained_text(tokenizer, messages) == "Hi, naïve 🙂<|im_end|>Nothing.<|im_end|>"
 
 
+@pytest.mark.slow
 def test_every_way_of_saving_chats_gives_the_same_tokens(tmp_path, tokenizer):
     records = [{"id": 1, "messages": messages} for messages in some_chats()]
     (tmp_path / "a.json").write_text(json.dumps(records))
@@ -115,6 +117,7 @@ def test_every_way_of_saving_chats_gives_the_same_tokens(tmp_path, tokenizer):
     }
 
 
+@pytest.mark.slow
 def test_a_pass_has_each_conversation_once_and_none_reads_another(tmp_path, tokenizer):
     write_model(tmp_path / "model", "byte-level")
     model, found, seen = skimlm.load("model", convert="nsa")[0], mixture(tokenizer, "data.path=chats.jsonl"), []
@@ -154,6 +157,7 @@ def test_a_larger_budget_keeps_the_earlier_rows(tokenizer, budget):
     assert all(np.array_equal(small.sample(0, i).tokens, grown.sample(0, i).tokens) for i in range(30))
 
 
+@pytest.mark.slow
 def test_chats_mix_with_text_resume_exactly_and_are_prompted_through_the_template(tmp_path):
     _, theirs = write_model(tmp_path / "in", "llama2", chat_template=CHAT)
     write_corpus(tmp_path / "text.jsonl", [prose(60, i) for i in range(100)])
@@ -175,6 +179,7 @@ def test_chats_mix_with_text_resume_exactly_and_are_prompted_through_the_templat
     assert "WHY?" not in output
 
 
+@pytest.mark.slow
 def test_what_cannot_be_a_chat_is_named(tmp_path, tokenizer):
     def prepare(*settings):
         return "prepare", "data=files", "data.tokenizer=t", "data.seq_len=192", "data.batch_tokens=192", *settings

@@ -17,6 +17,7 @@ def table(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_a_comparison_trains_continues_and_reports(tmp_path):
     command = (
         *QUICK,
@@ -61,6 +62,7 @@ def sweep(tmp_path_factory):
     return folder / "runs"
 
 
+@pytest.mark.slow
 def test_a_sweep_shows_each_attentions_best_and_text_stays_text(sweep, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(sweep, "=sweep")
@@ -100,6 +102,7 @@ def test_the_windows_loss_is_set_against_the_spread(sweep, losses, verdict, inco
     assert verdict in first and [line.partition(":")[0] for line in others] == ["Inconclusive"] * inconclusive
 
 
+@pytest.mark.slow
 def test_bad_requests_are_refused(sweep, tmp_path):
     assert "use attentions=" in refusal("compare", "attention=nsa")
     assert "not a setting of dense" in refusal("compare", "attentions=[dense]", "attention.window=4")

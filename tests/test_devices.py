@@ -1,11 +1,13 @@
 """Two ranks on gloo."""
 
+import json
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import torch
 import skimlm
 from skimlm.runs.folder import find_checkpoint
 from skimlm.system.hardware import peak_flops
+from tests import ranks
 from tests.helpers import (
     QUICK,
     ROOT,
@@ -44,12 +47,32 @@ def assert_like_one_rank(folder, alone):
     assert_same_weights(folder, alone, 1e-4)
 
 
+@pytest.fixture(scope="module")
+def on_two_ranks():
+    """The other tests have Lightning start the second rank."""
+    place = dict(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", GROUP_RANK="0", TORCHELASTIC_RUN_ID="tests")
+    place |= dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=ROOT)
+    command = [sys.executable, "-m", "tests.ranks"]
+    pair = [subprocess.Popen(command, env=os.environ | place | dict(RANK=n, LOCAL_RANK=n), **pipes) for n in "01"]
+
+    def train_there(*arguments):
+        for process in pair:
+            print(json.dumps(arguments), file=process.stdin, flush=True)
+        return "".join(line for process in pair for line in takewhile(lambda x: ranks.DONE not in x, process.stdout))
+
+    yield train_there
+    for process in pair:
+        process.kill(), process.communicate()
+
+
+@pytest.mark.slow
 @each_attention
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_ranks_equal_one(attention, strategy, tmp_path):
+def test_two_ranks_equal_one(on_two_ranks, attention, strategy, tmp_path):
     settings = *UNEVEN, f"attention={attention}", "needle.every_n_steps=6", "needle.samples=1", "needle.depths=[0]"
     train(tmp_path / "one", *settings)
-    output = finish(start(*settings, f"trainer={strategy}", "trainer.devices=2", f"run_dir={tmp_path / 'two'}"))
+    output = on_two_ranks(*settings, f"trainer={strategy}", "trainer.devices=2", f"run_dir={tmp_path / 'two'}")
     assert output.count("query-key pairs") == output.count("A sample") == 1, output
     assert_like_one_rank(tmp_path / "two", tmp_path / "one")
     one, two = (find_checkpoint(tmp_path / name) for name in ("one", "two"))
@@ -57,6 +80,7 @@ def test_two_ranks_equal_one(attention, strategy, tmp_path):
     assert two.state_dict["head.weight"].data_ptr() == two.state_dict["embedding.weight"].data_ptr()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_stop_together_and_resume_exactly_or_on_one(tmp_path, strategy):
     settings = (
@@ -92,6 +116,7 @@ def free_port():
         return str(server.getsockname()[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "slurm"])
 def test_two_nodes_continue_one_ranks_run(tmp_path, launcher):
     train(tmp_path / "one", *UNEVEN)
@@ -131,6 +156,7 @@ def test_two_nodes_continue_one_ranks_run(tmp_path, launcher):
     assert "needs torchrun or srun" in refusal("train", "trainer.nodes=2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_that_dies_ends_the_job(tmp_path, rank):
     process = start(*UNEVEN, "attention=dense", "trainer.devices=2", "trainer.max_steps=100000", f"run_dir={tmp_path}")

@@ -10,8 +10,11 @@ from hydra.core.global_hydra import GlobalHydra
 
 import skimlm
 from skimlm.model.ops import Blocks
-from tests.helpers import QUICK, ROOT, SMALL_SHAPE, prose, succeeds, train, write_corpus
+from tests.families import CHAT
+from tests.helpers import QUICK, ROOT, SMALL_SHAPE, prose, succeeds, train, write_corpus, write_tokenizer
+from tests.test_chats import some_chats, write_chats
 from tests.test_ops import nsa_inputs
+from tests.test_own_attention import write_example
 from tests.test_pretrained import needs_sparse_exports, save_theirs, write_harness_task
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,8 +57,11 @@ def home(tmp_path_factory):
     torch.manual_seed(0)
     for name in ("SmolLM2-135M", "SmolLM2-135M-Instruct"):
         save_theirs(home / "HuggingFaceTB" / name)
+    write_tokenizer(home / "HuggingFaceTB/SmolLM2-135M-Instruct", chat_template=CHAT)
+    write_chats(home / "chats.jsonl", some_chats())
     shutil.copy(write_corpus(home / "austen.jsonl", texts), home / "austen.txt")
     write_harness_task(home / "tasks")
+    write_example(home)
     train(home / "runs/mine")
     return home
 
@@ -74,31 +80,40 @@ def train_here(overrides, variables=None):
 def at_home(home, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "home"))
     monkeypatch.setattr("skimlm.comparison.series.train_apart", train_here)
+    monkeypatch.syspath_prepend(tmp_path / "home")
     return tmp_path / "home"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("script", "arguments"), COMMANDS)
 def test_a_command_runs(at_home, script, arguments):
     if script in ("export", "harness"):
         needs_sparse_exports()
     if script == "harness":
         pytest.importorskip("lm_eval")
+    if "TensorBoard" in arguments:
+        pytest.importorskip("tensorboard")
     if "run_dir=runs/mine" in arguments:
         shutil.rmtree("runs/mine")
+    if "checkpoint=runs/quest" in arguments:
+        train("runs/quest", "--config-dir=my_conf", "attention=quest", "trust_code=true", "trainer.max_steps=1")
     if "runs=runs/sweep" in arguments:
         shutil.copytree("runs/mine", "runs/sweep/0")
     assert succeeds(script, *shlex.split(arguments), *shrinking(script, arguments))
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(at_home):
     needs_sparse_exports()
     succeeds("export", "checkpoint=runs/mine", "out=exported")
     names = ["q", "k_cmp", "v_cmp", "k_slc", "v_slc", "k_win", "v_win", "gates"]
     given = dict(zip(names, nsa_inputs(70, Blocks(32, 16, 64, 16)), strict=True))
-    given |= {"skimlm": skimlm, "ids": torch.arange(9)[None], "starts": torch.arange(9)[None] % 5 == 0}
+    given |= {"skimlm": skimlm, "torch": torch, "ids": torch.arange(9)[None], "starts": torch.arange(9)[None] % 5 == 0}
+    models = []
     for example in re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL):
         exec(example, given)
-    assert given["logits"].shape == (1, 9, 257) and given["model"].config.model_type == "skimlm"
+        models.append(type(given.get("model")).__name__)
+    assert given["logits"].shape == (1, 9, 257) and {"Decoder", "SkimlmForCausalLM"} <= set(models)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -40,6 +40,7 @@ def limit_memory(monkeypatch, fits):
     monkeypatch.setattr("skimlm.training.learner.training_loss", limited)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_it_reads_and_writes_nothing_and_knows_the_sizes(tmp_path, monkeypatch, optimizer):
     corpus = write_corpus(tmp_path / "a.jsonl", [prose(300, i) for i in range(100)])
@@ -58,6 +59,7 @@ def test_it_reads_and_writes_nothing_and_knows_the_sizes(tmp_path, monkeypatch, 
     assert f"{size(store.stat().st_size)} for" in succeeds("prepare", *settings, "dry_run=true")
 
 
+@pytest.mark.slow
 def test_data_that_is_not_there_is_not_asked_for():
     assert "matches no file" in row(succeeds("train", *QUICK, "dry_run=true", "data=files", "data.path=x"), "store")
     hub = "data=hub", "data.path=no/such", "data.max_tokens=1e9"
@@ -73,6 +75,7 @@ def test_the_time_adds_up_the_steps_that_are_left():
     assert dict(rows)["speed"] == "2,048 tokens per second" and dict(rows)["time"].startswith("about 28 min")
 
 
+@pytest.mark.slow
 def test_a_resume_is_estimated_and_left_as_it_is(tmp_path):
     train("run")
     before = snapshot(tmp_path)
@@ -80,6 +83,7 @@ def test_a_resume_is_estimated_and_left_as_it_is(tmp_path):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fits", "advice"),
     [
@@ -93,11 +97,13 @@ def test_it_finds_settings_that_fit(monkeypatch, fits, advice):
     assert "A sample" in train("run", *advice.split())
 
 
+@pytest.mark.slow
 def test_it_says_when_nothing_fits(monkeypatch):
     limit_memory(monkeypatch, lambda *_: False)
     assert "even with one sequence" in refusal("train", *QUICK, "dry_run=true")
 
 
+@pytest.mark.slow
 def test_a_step_is_tried_before_a_long_tokenising_and_changes_nothing(monkeypatch):
     settings = "attention=sbla", "attention.dropout=0.2", "data.max_tokens=50000"
     monkeypatch.setattr("skimlm.training.run.LONG_TOKENISING", 40_000)
@@ -109,12 +115,14 @@ def test_a_step_is_tried_before_a_long_tokenising_and_changes_nothing(monkeypatc
     assert_same_run("tried", "stored")
 
 
+@pytest.mark.slow
 def test_a_comparison_adds_up_its_runs():
     output = succeeds("compare", *QUICK, "attentions=[dense]", "seeds=[0,1,2]", "dry_run=true")
     assert "All 3 runs" in output and not os.listdir()
     assert "dry_run would have no effect" in refusal("compare", "runs=x", "dry_run=true")
 
 
+@pytest.mark.slow
 def test_sharded_ranks_rehearse_together():
     output = finish(start(*QUICK, "trainer=fsdp", "trainer.devices=2", "dry_run=true"))
     assert output.count("tokens per second") == 1 and row(output, "device").startswith("2 × ") and not os.listdir()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from skimlm.model.ops import Band, Blocks, band_attention
+from skimlm.model.ops import Band, Blocks, band_attention, best_blocks, block_attention
 from tests import oracle
 from tests.helpers import each_attention, metrics, needs_gpu, succeeds, with_gradients
 from tests.test_ops import PAPER, assert_as_exact_as_pytorch, check_half_precision, nsa_inputs
@@ -35,6 +35,26 @@ def test_a_window_in_bfloat16_matches_the_oracle(shape):
 
     def plain(q, k, v):
         return oracle.attend(q[0], k[0], v[0], oracle.window_mask(length, window))[None]
+
+    theirs, exact = with_gradients(plain, [q, k, v]), with_gradients(plain, [q, k, v], torch.float64)
+    assert_as_exact_as_pytorch(with_gradients(ours, [q, k, v]), theirs, exact)
+    assert_as_exact_as_pytorch([ours(q[:, -1:], k, v)], [theirs[0][:, -1:]], [exact[0][:, -1:]])
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitized
+@pytest.mark.parametrize("pickers", [3, 12])
+def test_block_attention_in_bfloat16_matches_the_oracle(pickers):
+    q, *_, k, v, _ = (x.bfloat16() for x in nsa_inputs(1599, PAPER, 12, 3, 64))
+    picks = best_blocks(q[:, :, :pickers], k, 128, 5, backend="fused")
+    expected = best_blocks(q[:, :, :pickers], k, 128, 5, backend="reference")
+    assert (picks.sort().values == expected.sort().values).float().mean() > 0.999
+
+    def ours(q, k, v):
+        return block_attention(q, k, v, picks[:, -q.shape[1] :], 128, backend="fused")
+
+    def plain(q, k, v):
+        return oracle.block_attention(q[0], k[0], v[0], picks[0], 128)[None]
 
     theirs, exact = with_gradients(plain, [q, k, v]), with_gradients(plain, [q, k, v], torch.float64)
     assert_as_exact_as_pytorch(with_gradients(ours, [q, k, v]), theirs, exact)

@@ -106,6 +106,7 @@ def test_a_sorted_corpus_gives_typical_text(tmp_path, form):
     assert russian_share(mixture(*settings[form]).validation_texts) == pytest.approx(0.75, abs=0.07)
 
 
+@pytest.mark.slow
 def test_a_mix_validates_by_its_weights_and_logs_each_source(tmp_path):
     write_corpus(tmp_path / "en.jsonl", ENGLISH), write_corpus(tmp_path / "ru.jsonl", RUSSIAN)
     mix = "data.mix=[{path:en.jsonl,weight:9},{path:ru.jsonl}]", "data.validation_chars=12000"
@@ -118,6 +119,7 @@ def test_a_mix_validates_by_its_weights_and_logs_each_source(tmp_path):
     assert sum(positions["nats"]) / sum(positions["targets"]) == pytest.approx(whole)
 
 
+@pytest.mark.slow
 def test_no_run_folder_is_read_as_data(tmp_path):
     (tmp_path / "notes").mkdir()
     for i, text in enumerate(ENGLISH[:50]):

@@ -130,6 +130,7 @@ def hub(tmp_path, monkeypatch):
 QUIET = "data=hub", "data.path=mock/texts", "data.name=quiet", "data.validation_chars=1500"
 
 
+@pytest.mark.slow
 def test_a_run_downloads_only_what_it_needs_and_resumes_offline(hub, tmp_path, monkeypatch):
     monkeypatch.setattr("skimlm.data.sources.SURVEYED_SHARDS", 2)
     assert "4,801 training" in train(tmp_path / "run", *QUIET)
@@ -141,12 +142,14 @@ def test_a_run_downloads_only_what_it_needs_and_resumes_offline(hub, tmp_path, m
     assert not hub.fetched and len(metrics(tmp_path / "run")) == 12
 
 
+@pytest.mark.slow
 def test_validation_text_comes_from_across_the_shards(hub, tmp_path):
     train(tmp_path / "run", *QUIET, "data.validation_chars=4000")
     shard_of = {prose(40, 1000 * i + j): i for i in range(8) for j in range(300)}
     assert len({shard_of[text] for text in (tmp_path / "run/validation.txt").read_text().split("\n\n")}) >= 7
 
 
+@pytest.mark.slow
 def test_an_extended_run_goes_on_into_fresh_text(hub, tmp_path, monkeypatch):
     seen, sample = {}, Mixture.sample
 
@@ -178,6 +181,7 @@ def test_a_local_data_set_is_known_by_its_files_and_not_its_relative_name(tmp_pa
         ) == {str(index)}
 
 
+@pytest.mark.slow
 def test_configs_and_splits(hub, tmp_path):
     train(tmp_path / "a", *QUIET, "data.validation=validation")
     train(tmp_path / "b", *QUIET, "data.name=loud")
@@ -200,6 +204,7 @@ def test_what_the_hub_refuses_is_explained(hub, change, message):
     assert message in refusal("prepare", *QUIET, change)
 
 
+@pytest.mark.slow
 def test_a_dropped_connection_keeps_the_tokens_and_a_rerun_completes_them(hub, tmp_path, monkeypatch):
     def stored():
         return next((tmp_path / "cache").glob("stores/*/train.bin")).read_bytes()

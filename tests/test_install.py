@@ -16,6 +16,7 @@ def call(*command, **options):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_installed_copy_trains_in_another_folder(tmp_path, way):
     source, site, elsewhere = tmp_path / "source", tmp_path / "site", tmp_path / "elsewhere"

@@ -10,7 +10,7 @@ import pytest
 
 from tests.helpers import ROOT, needs_compiler
 
-pytestmark = needs_compiler
+pytestmark = [needs_compiler, pytest.mark.slow]
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 MATRIX_KERNELS = {
@@ -25,8 +25,8 @@ KERNELS = MATRIX_KERNELS | {"pick_blocks", "combine_branches", "nsa_decode", "ba
 
 
 @cache
-def build(*arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+def build(*arguments, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
     command = [sys.executable, "-W", "error::UserWarning:triton.knobs", "-m", "tests.offline", *map(str, arguments)]
     return [json.loads(line) for line in subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()]
 
@@ -56,9 +56,18 @@ def test_the_usual_shapes_fit_and_take_the_fast_paths(arch, shape):
     ],
 )
 def test_other_shapes_fit_a_consumer_card(shape, dtype):
-    for kernel in build(86, shape, dtype):
+    """Neither figure depends on the assembler's optimising, which is most of the time."""
+    for kernel in build(86, shape, dtype, DISABLE_PTXAS_OPT="1"):
         assert kernel["shared"] <= SHARED_MEMORY[86], kernel
         assert dtype != "float32" or not kernel["mma"], "float32 products must be IEEE"
+
+
+def test_the_blockwise_kernels_fit_and_a_new_length_compiles_none():
+    kernels = build(90, "blockwise 12/3/64", "bfloat16", 8192, 17, 65_537)
+    assert {"best_blocks", "combine_blocks", "block_decode", "far_backward"} < {kernel["kernel"] for kernel in kernels}
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_MEMORY[90] and kernel["stack"] <= 64 and kernel["length"] == 8192, kernel
+        assert not kernel["transposed_products"], kernel
 
 
 def test_a_new_length_compiles_nothing_and_grids_stay_in_bounds():

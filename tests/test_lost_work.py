@@ -44,6 +44,7 @@ def wait_for(process, folder, steps):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_saves_the_run(tmp_path):
     terminal, its_end = pty.openpty()
     process = launch("train", *LONG, "run_dir=run", stdout=its_end, stderr=its_end)
@@ -54,6 +55,7 @@ def test_a_closed_terminal_saves_the_run(tmp_path):
     assert process.wait(60) == 129 and saved_steps(tmp_path / "run") == [len(metrics("run"))]
 
 
+@pytest.mark.slow
 def test_training_outlives_its_reader_and_a_ctrl_c_still_saves(tmp_path):
     process = launch("train", *LONG, "run_dir=run", stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     process.stdout.readline()
@@ -63,6 +65,7 @@ def test_training_outlives_its_reader_and_a_ctrl_c_still_saves(tmp_path):
     assert process.wait(60) == 130 and saved_steps(tmp_path / "run") == [len(metrics("run"))]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no device that is always full")
 def test_a_comparison_under_nohup_outlives_a_hang_up_and_a_full_log(tmp_path):
     settings = *QUICK, *FEW_NEEDLES, "attentions=[dense]", "trainer.max_steps=40", "out=out"
@@ -73,6 +76,7 @@ def test_a_comparison_under_nohup_outlives_a_hang_up_and_a_full_log(tmp_path):
     assert process.wait(120) == 0 and (tmp_path / "out/report.html").exists()
 
 
+@pytest.mark.slow
 def test_every_checkpoint_at_which_a_run_finished_is_kept(finished, tmp_path):
     shutil.copytree(finished, "run")
     for steps in (9, 14):
@@ -100,6 +104,7 @@ def test_two_writers_of_one_file_do_not_collide(tmp_path):
     assert os.listdir() == ["a"] and (tmp_path / "a").read_text() == "first"
 
 
+@pytest.mark.slow
 def test_a_second_needle_command_waits_for_the_first(finished, tmp_path):
     with lock(tmp_path / "out/.lock", wait=False):
         process = launch("needle", f"checkpoint={finished}", "out=out", stdout=subprocess.PIPE, text=True)
@@ -125,6 +130,7 @@ def test_an_emoji_may_be_escaped_as_json_does(finished):
     assert "half of a character" in refusal(*command, 'prompts=["\\ud83d"]')
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems take only UTF-8 names")
 def test_an_ascii_locale_and_latin_1_file_names(tmp_path):
     name = os.fsdecode(b"caf\xe9")
@@ -141,6 +147,7 @@ def test_an_ascii_locale_and_latin_1_file_names(tmp_path):
     assert output.startswith("\\u6f22") and "from step 6" in succeeds("train", "resume=ré", "trainer.max_steps=7")
 
 
+@pytest.mark.slow
 def test_read_only_runs_are_compared_and_a_read_only_cache_is_named(finished, tmp_path, monkeypatch):
     """The tests may run as root, whom no permission stops."""
     access, before = os.access, sorted(finished.rglob("*"))

@@ -100,6 +100,7 @@ def test_the_released_tokenizers_give_the_released_tokens(tmp_path, monkeypatch,
     assert f"{mixture.fingerprint[:12]} {digest(batch)}" == RELEASED_BY_FAMILY[family]
 
 
+@pytest.mark.slow
 def test_a_released_run_keeps_its_text_through_resumes_and_fine_tuning(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SKIMLM_CACHE", "cache")

@@ -20,6 +20,8 @@ VARIANTS = [
     ["sbla"],
     ["sbla", "attention.window=31"],
     ["sbla", "attention.mode=hybrid"],
+    ["moba", "attention.select_count=4"],
+    ["msa", "attention.select_count=4"],
 ]
 
 
@@ -35,10 +37,9 @@ def test_a_layer_matches_its_equations(variant, backend):
     ]
     tolerance, dout = 1e-10 if backend == "reference" else 3e-5, torch.randn_like(want)
     assert_close(got, want, tolerance)
-    gradients = (
-        torch.autograd.grad(y, [x, *m.parameters()], dout.to(y)) for y, m in ((got, layer), (want, exact_layer))
-    )
-    for name, a, b in zip(["x", *dict(layer.named_parameters())], *gradients, strict=True):
+    named = [{name: p for name, p in m.named_parameters() if "index_" not in name} for m in (layer, exact_layer)]
+    gradients = (torch.autograd.grad(y, [x, *m.values()], dout.to(y)) for y, m in zip((got, want), named, strict=True))
+    for name, a, b in zip(["x", *named[0]], *gradients, strict=True):
         assert b.abs().max() > 0, name
         assert_close(a, b, tolerance, name)
 
@@ -69,7 +70,11 @@ CHANGES = {
     "model.out_bias=true model.mlp_bias=true model.rope_scaling={kind:linear,factor:2} +model.vocab_size=60",
     "window": "attention.window=31",
     "nsa": "attention.compress_block=16 attention.compress_stride=2 attention.select_block=8 attention.select_count=5 "
-    "attention.window=31 attention.compressor=pool attention.shared_kv=true attention.branches=[compressed,window]",
+    "attention.window=31 attention.compressor=pool attention.shared_kv=true attention.branches=[compressed,window] "
+    "attention.selector_loss=0.5 attention.selector_queries=9",
+    "moba": "attention.select_block=8 attention.select_count=5",
+    "msa": "attention.select_block=8 attention.select_count=5 attention.index_dim=8 attention.index_loss=0.5 "
+    "attention.index_queries=9",
     "sbla": "attention.block_size=16 attention.latent_dim=8 attention.window=33 attention.mode=hybrid "
     "attention.dropout=0.5 attention.max_blocks=6",
 }
@@ -85,6 +90,9 @@ def test_every_setting_changes_the_result(attention):
         if "max_blocks" in change:
             with pytest.raises(UserError, match="193 tokens exceed SBLA's 6 blocks"):
                 model(random_ids(1, 193))
+        elif "_loss=" in change or "_queries=" in change:
+            changed, usual = (x.training_pass(ids, torch.ones_like(ids) / 170)[1] for x in (model, base))
+            assert (changed - usual).abs() > 1e-4, change
         else:
             assert (model.train()(ids)[..., :50] - base(ids)).abs().max() > 1e-4, change
 
@@ -107,6 +115,7 @@ def test_a_fresh_compressed_key_is_the_mean_of_the_rotated_keys(monkeypatch):
     assert_close(k_cmp, k_slc.unfold(1, 8, 4).mean(-1), 1e-5)
 
 
+@pytest.mark.slow
 def test_shared_weights_start_the_same_for_a_seed():
     def start(attention, seed):
         config = compose(f"attention={attention}")

@@ -111,6 +111,7 @@ def test_every_length_is_exact_or_refused(task, wording):
     )
 
 
+@pytest.mark.slow
 @given(st.floats(0, 1), st.integers(64, 2000))
 def test_the_needle_lies_at_its_depth(depth, length):
     ((episode, question),) = search(length=length, samples=1).problems("single", length, depth)
@@ -164,6 +165,7 @@ def test_an_unmarked_cell_is_really_out_of_the_windows_reach():
     assert outcomes == {False, True}
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_solves_the_natural_task_through_transformers():
     """This checks the task itself, with none of our model's code."""
     import transformers
@@ -215,6 +217,7 @@ def cells(folder):
     return json.loads((folder / "results.json").read_text())["cells"]
 
 
+@pytest.mark.slow
 def test_the_command_writes_results_and_pictures(trained):
     output = succeeds("needle", f"checkpoint={trained}", f"tasks=[{','.join(TASKS)}]")
     found = cells(trained / "needle")
@@ -236,6 +239,7 @@ def test_needles_during_training(trained):
     assert len(cells(trained / "needle/step_000004")) == 6
 
 
+@pytest.mark.slow
 def test_an_interrupted_grid_keeps_its_finished_cells(trained, tmp_path, monkeypatch):
     scored, score = [], NeedleTest.score
 
@@ -253,6 +257,7 @@ def test_an_interrupted_grid_keeps_its_finished_cells(trained, tmp_path, monkeyp
     assert len(scored) == 13
 
 
+@pytest.mark.slow
 def test_changed_attention_settings_and_haystacks_change_the_scores(trained, tmp_path):
     (tmp_path / "mine.txt").write_text("my own words " * 9)
     changes = "seed=0", "attention.select_count=3", "attention.branches=[window]", f"haystack={tmp_path / 'mine.txt'}"

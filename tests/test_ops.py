@@ -257,6 +257,7 @@ def test_a_mask_outweighs_logits_far_below_minus_ten_thousand(backend, blocks, q
             assert_close(got[i], want[i], 1e-2, NAMES[i])
 
 
+@pytest.mark.slow
 @each_backend
 @pytest.mark.gpu
 def test_seventy_thousand_packed_documents(backend):
@@ -360,15 +361,17 @@ def test_more_than_two_billion_elements(strided):
         assert_close(a, b, 1e-2, name)
 
 
+class Largest(torch.utils._python_dispatch.TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+@pytest.mark.slow
 def test_the_pytorch_path_makes_no_quadratic_tensor():
-    class Largest(torch.utils._python_dispatch.TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **(kwargs or {}))
-            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
     inputs, layout = nsa_inputs(8192, PAPER, heads=1, kv_heads=1), Layout.packed(boundaries_of([192, 8000]))
     with Largest() as largest:
         with_gradients(nsa(PAPER, 512, backend="reference"), inputs)

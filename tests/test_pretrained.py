@@ -111,6 +111,7 @@ def test_an_import_has_their_logits_and_so_has_its_export(tmp_path, name):
     assert (json.loads((tmp_path / "out/config.json").read_text())["model_type"] == "skimlm") == ("window" in name)
 
 
+@pytest.mark.slow
 def test_smollm2_has_the_logits_of_transformers():
     name = "HuggingFaceTB/SmolLM2-135M"
     try:
@@ -168,6 +169,7 @@ def test_sblas_fitted_start_beats_a_plain_copy(tmp_path, monkeypatch):
     assert fitted < 0.8 * plain
 
 
+@pytest.mark.slow
 def test_training_the_new_parameters_alone_through_a_resume(tmp_path, corpus):
     theirs, run = save_theirs(tmp_path / "in"), tmp_path / "run"
     output = succeeds(
@@ -191,6 +193,7 @@ def test_training_the_new_parameters_alone_through_a_resume(tmp_path, corpus):
     assert torch.equal(after["head.weight"], theirs.lm_head.weight) and after["layers.0.attention.gates.weight"].any()
 
 
+@pytest.mark.slow
 def test_init_from_refuses_what_it_cannot_change(tmp_path):
     save_theirs(tmp_path)
     for change in ("model.dim=64", "data.tokenizer=gpt2", "optimizer.only_new=true"):
@@ -202,6 +205,7 @@ def test_init_from_refuses_what_it_cannot_change(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_run_is_extended_as_a_new_run_on_its_own_data(tmp_path, corpus):
     train(tmp_path / "short", *corpus, "attention=sbla", "attention.latent_dim=8")
     succeeds(
@@ -219,6 +223,7 @@ def test_a_run_is_extended_as_a_new_run_on_its_own_data(tmp_path, corpus):
     assert_same_weights(tmp_path / "long", tmp_path / "short", 1e-3)
 
 
+@pytest.mark.slow
 def test_each_layer_can_have_its_own_attention():
     model, _ = small_model("nsa", "model.layers=5", "pattern=[nsa,sbla,same,dense]", "attention.window=9")
     assert [(type(x).__name__, x.local_reach) for x in model.attentions()] == [
@@ -256,6 +261,7 @@ def exported(tmp_path_factory):
     return make
 
 
+@pytest.mark.slow
 def test_a_dense_export_loads_without_us(exported, tmp_path):
     run, export = exported("dense")
     program = f"""if True:
@@ -271,6 +277,7 @@ def test_a_dense_export_loads_without_us(exported, tmp_path):
     assert "not empty" in refusal("export", f"checkpoint={run}", f"out={export}")
 
 
+@pytest.mark.slow
 @each_attention
 def test_generate_in_transformers_gives_our_tokens(exported, attention):
     needs_sparse_exports()
@@ -298,6 +305,7 @@ def test_generate_in_transformers_gives_our_tokens(exported, attention):
         assert torch.equal(*outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("which", [0, 1], ids=["run", "export"])
 def test_the_harness_has_our_log_likelihoods(exported, tmp_path, which):
     pytest.importorskip("lm_eval")
@@ -320,6 +328,7 @@ def test_the_harness_has_our_log_likelihoods(exported, tmp_path, which):
             assert score == pytest.approx(want.item(), abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["multiple_choice", "generate_until"])
 def test_the_harness_says_when_an_answer_is_longer_than_the_context(exported, tmp_path, kind):
     pytest.importorskip("lm_eval")

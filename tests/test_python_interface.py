@@ -44,6 +44,7 @@ def in_a_folder(tmp_path, monkeypatch):
     EVENTS.clear()
 
 
+@pytest.mark.slow
 def test_train_takes_what_the_command_takes_and_returns_the_run(tmp_path):
     train("command", "attention=window", "attention.window=9", "optimizer.betas=[0.8,0.9]", "optimizer.clip_norm=null")
     settings = dict(
@@ -58,6 +59,7 @@ def test_train_takes_what_the_command_takes_and_returns_the_run(tmp_path):
     assert run.read_metrics()[-1]["step"] == 7 and next(skimlm.load(run)[0].attentions()).local_reach == 8
 
 
+@pytest.mark.slow
 def test_train_raises_for_a_mistake_and_for_ctrl_c_but_not_for_its_time_limit():
     with pytest.raises(UserError, match=r"did you mean trainer\.max_steps"):
         skimlm.train(trainer={"max_step": 3})
@@ -72,6 +74,7 @@ def test_train_starts_several_ranks_without_running_its_caller_again():
     assert run.read_about()["devices"] == 2 and run.saved_steps() == [2]
 
 
+@pytest.mark.slow
 def test_the_documented_names_work_after_a_bare_import():
     names = "model.ops.nsa_attention", "model.generation.generate", "evaluation.loss.token_losses"
     program = f"import skimlm; {'; '.join(f'skimlm.{name}' for name in names)}; assert not hasattr(skimlm, 'nothing')"
@@ -87,6 +90,7 @@ def test_token_losses_takes_plain_ids():
         token_losses(model, [1])
 
 
+@pytest.mark.slow
 def test_a_callback_is_called_and_one_from_a_checkpoint_needs_trust():
     output = train("run", "attention=dense", f"trainer.callbacks=[{{_target_:{__name__}.Notes,name:mine}}]")
     assert [("mine", "start", 0), *map(tuple, metrics("run", "step", "train/loss")), "end"] == EVENTS
@@ -100,6 +104,7 @@ def test_a_callback_is_called_and_one_from_a_checkpoint_needs_trust():
     assert "cannot be built" in refusal("train", *QUICK, "trainer.loggers=[{_target_:no.such.Logger}]")
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_the_metrics():
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     train(

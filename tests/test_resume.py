@@ -77,6 +77,7 @@ def halfway(tmp_path):
     return tmp_path / "run"
 
 
+@pytest.mark.slow
 @each_attention
 @pytest.mark.parametrize(
     "extra",
@@ -92,12 +93,14 @@ def test_a_run_stopped_twice_equals_an_unbroken_one(tmp_path, attention, extra):
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_time_limit_stops_and_the_same_command_continues(tmp_path, unbroken):
     command = *QUICK, f"run_dir={tmp_path}", "trainer.max_minutes=1e-9"
     assert [run("train", *command)[0] for _ in range(6)] == [124] * 5 + [0]
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone(unbroken):
     before = snapshot(unbroken)
     assert "has finished" in succeeds("train", f"resume={unbroken}") and "has finished" in train(unbroken)
@@ -105,6 +108,7 @@ def test_a_finished_run_is_left_alone(unbroken):
     assert snapshot(unbroken) == before
 
 
+@pytest.mark.slow
 def test_a_run_that_failed_before_its_first_result_starts_again_with_other_settings(tmp_path, unbroken):
     assert "diverged" in run("train", *QUICK, "optimizer.lr=1e39", f"run_dir={tmp_path}")[1]
     train(tmp_path)
@@ -113,6 +117,7 @@ def test_a_run_that_failed_before_its_first_result_starts_again_with_other_setti
     assert "holds a run with seed=0" in refusal("train", *QUICK, f"run_dir={tmp_path}", "seed=1")
 
 
+@pytest.mark.slow
 def test_an_extension_that_failed_can_be_dropped(unbroken, tmp_path):
     folder = shutil.copytree(unbroken, tmp_path / "run")
     assert "diverged" in run("train", f"resume={folder}", "trainer.max_steps=9", "optimizer.lr=1e39")[1]
@@ -121,10 +126,12 @@ def test_an_extension_that_failed_can_be_dropped(unbroken, tmp_path):
     assert (folder / "config.yaml").read_text() == (unbroken / "config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_is_not_called_finished(halfway):
     assert "leaves no step" in refusal("train", f"resume={halfway}", "trainer.max_steps=3")
 
 
+@pytest.mark.slow
 def test_a_lack_of_memory_is_not_taken_for_damage(halfway, monkeypatch):
     load, before = torch.load, snapshot(halfway)
 
@@ -137,6 +144,7 @@ def test_a_lack_of_memory_is_not_taken_for_damage(halfway, monkeypatch):
     assert snapshot(halfway) == before
 
 
+@pytest.mark.slow
 def test_a_broken_log_line_is_named(halfway):
     log = halfway / "metrics.jsonl"
     log.write_text(log.read_text().replace('{"step": 2', '"step": 2'))
@@ -149,6 +157,7 @@ def test_a_folder_with_other_files_of_those_names_is_refused(tmp_path):
     assert os.listdir(tmp_path) == ["metrics.jsonl"]
 
 
+@pytest.mark.slow
 def test_an_earlier_checkpoint_branches_into_a_new_folder(unbroken):
     before = snapshot(unbroken)
     succeeds("train", f"resume={checkpoint_path(unbroken, 2)}")
@@ -159,12 +168,14 @@ def test_an_earlier_checkpoint_branches_into_a_new_folder(unbroken):
     assert "would be overwritten" in refusal("train", f"resume={checkpoint_path(unbroken, 2)}", f"run_dir={unbroken}")
 
 
+@pytest.mark.slow
 def test_a_lone_checkpoint_resumes(unbroken, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     succeeds("train", f"resume={shutil.copy(checkpoint_path(unbroken, 4), tmp_path)}")
     assert_same_weights(tmp_path / "runs/nsa-from-4", unbroken)
 
 
+@pytest.mark.slow
 def test_overrides_are_applied_and_remembered(halfway):
     stopped(
         4,
@@ -180,6 +191,7 @@ def test_overrides_are_applied_and_remembered(halfway):
     assert metrics(halfway, "lr")[-1] == [0.003]
 
 
+@pytest.mark.slow
 def test_overrides_outlive_a_kill_before_the_next_checkpoint(halfway, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(loop, "train_step", lambda *_: 1 / 0)
@@ -188,11 +200,13 @@ def test_overrides_outlive_a_kill_before_the_next_checkpoint(halfway, monkeypatc
     assert len(metrics(halfway)) == 8
 
 
+@pytest.mark.slow
 def test_other_accumulation_changes_only_the_rounding(halfway, unbroken):
     succeeds("train", f"resume={halfway}", "trainer.micro_batch_tokens=192")
     assert_same_weights(halfway, unbroken, 1e-5)
 
 
+@pytest.mark.slow
 def test_overrides_that_cannot_apply_are_refused_by_name(halfway):
     before = snapshot(halfway)
     overrides = """model.dim=64 model=tiny attention=dense attention.window=8 block_sizes=paper seed=1 optimizer=muon
@@ -205,6 +219,7 @@ def test_overrides_that_cannot_apply_are_refused_by_name(halfway):
     assert snapshot(halfway) == before
 
 
+@pytest.mark.slow
 def test_moved_data_is_accepted_and_changed_data_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     corpus = write_corpus(tmp_path / "a.jsonl", texts := [prose(60, i) for i in range(100)])
@@ -216,6 +231,7 @@ def test_moved_data_is_accepted_and_changed_data_refused(tmp_path, monkeypatch):
     assert saved_steps(tmp_path / "run")[-1] == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["cut", "flipped", "emptied"])
 def test_a_damaged_newest_checkpoint_is_named_and_passed_over(halfway, unbroken, damage):
     path = checkpoint_path(halfway, 3)
@@ -227,6 +243,7 @@ def test_a_damaged_newest_checkpoint_is_named_and_passed_over(halfway, unbroken,
     assert path.with_suffix(".damaged").exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(halfway, unbroken):
     """A limit on file size fails a write midway, as a full disk does."""
     limits, kept = resource.getrlimit(resource.RLIMIT_FSIZE), snapshot(halfway / "checkpoints")
@@ -241,6 +258,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(halfway, unbroken):
     assert_same_run(halfway, unbroken)
 
 
+@pytest.mark.slow
 def test_the_latest_and_the_best_checkpoints_are_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "skimlm.training.validation.validate", lambda m: {"val/loss": abs(m.step - 2.0), "val/bits_per_byte": 0}
@@ -249,6 +267,7 @@ def test_the_latest_and_the_best_checkpoints_are_kept(tmp_path, monkeypatch):
     assert saved_steps(tmp_path) == [2, 5, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("poison", ["loss", "gradient"])
 def test_a_nonfinite_step_is_skipped_and_a_streak_stops_the_run(tmp_path, monkeypatch, optimizer, poison):
@@ -257,8 +276,8 @@ def test_a_nonfinite_step_is_skipped_and_a_streak_stops_the_run(tmp_path, monkey
         if next(steps) not in bad_steps:
             return loss
         if poison == "gradient":
-            loss.register_hook(lambda gradient: gradient * torch.nan)
-        return loss + (torch.inf if poison == "loss" else 0)
+            loss.text.register_hook(lambda gradient: gradient * torch.nan)
+        return loss._replace(text=loss.text + (torch.inf if poison == "loss" else 0))
 
     steps = itertools.count(1)
     monkeypatch.setattr("skimlm.training.learner.training_loss", poisoned)
@@ -273,6 +292,7 @@ def test_a_nonfinite_step_is_skipped_and_a_streak_stops_the_run(tmp_path, monkey
     assert code == 2 and "not been finite since step 5" in output and saved_steps(tmp_path)[-1] == 4
 
 
+@pytest.mark.slow
 def test_two_slurm_jobs_in_one_folder_each_resume_their_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SLURM_NTASKS", "1")
@@ -299,6 +319,7 @@ def wait_for_step(process, folder, step):
         time.sleep(0.005)
 
 
+@pytest.mark.slow
 def test_kills_at_random_times_lose_nothing(tmp_path):
     """SKIMLM_KILLS=50 runs the long form."""
     kills, rng = int(os.environ.get("SKIMLM_KILLS", 3)), random.Random(0)
@@ -328,6 +349,7 @@ def test_kills_at_random_times_lose_nothing(tmp_path):
     assert not list(folder.rglob("*.partial"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", [False, True], ids=["before a checkpoint", "after one"])
 def test_a_killed_run_keeps_its_wandb_id(tmp_path, saved):
     settings = *QUICK, "logger=wandb", "trainer.max_steps=60", f"checkpoint.every_n_steps={2 if saved else 60}"
@@ -340,6 +362,7 @@ def test_a_killed_run_keeps_its_wandb_id(tmp_path, saved):
     assert ids == [find_checkpoint(tmp_path).wandb_run_id] * 2
 
 
+@pytest.mark.slow
 @each_attention
 def test_released_checkpoints_still_open(attention, tmp_path):
     folder = ROOT / "tests/checkpoints/v1"
@@ -351,6 +374,7 @@ def test_released_checkpoints_still_open(attention, tmp_path):
     assert "from step 2" in succeeds("train", f"resume={folder / attention}.ckpt", *settings)
 
 
+@pytest.mark.slow
 def test_a_strangers_checkpoint_runs_no_code(unbroken, tmp_path):
     content, path, marker = (
         torch.load(checkpoint_path(unbroken, 6), weights_only=True),
@@ -378,6 +402,7 @@ def test_a_strangers_checkpoint_runs_no_code(unbroken, tmp_path):
     assert not marker.exists()
 
 
+@pytest.mark.slow
 def test_no_key_is_written_down(tmp_path, monkeypatch):
     for name in ("WANDB_API_KEY", "HF_TOKEN"):
         monkeypatch.setenv(name, "5ec2e7" * 6 + "abcd")

@@ -37,6 +37,7 @@ def fine_tune(source, folder, *settings):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["dense", "nsa"])
 def test_stop_tokens_and_the_context_length_outlive_two_fine_tunings(tmp_path, attention):
     needs_sparse_exports()
@@ -81,6 +82,7 @@ def test_the_inert_defaults_of_transformers_4_are_accepted(tmp_path):
     assert_close(skimlm.load("in")[0](IDS), want)
 
 
+@pytest.mark.slow
 def test_an_export_is_as_readable_as_any_file_and_says_what_it_is(tmp_path):
     needs_sparse_exports()
     train("run", "attention=sbla", "data=files", "data.path=a.jsonl")
@@ -93,6 +95,7 @@ def test_an_export_is_as_readable_as_any_file_and_says_what_it_is(tmp_path):
     assert_close(found["model"](IDS).logits, skimlm.load("run")[0](IDS))
 
 
+@pytest.mark.slow
 def test_dense_exports_and_their_tokenizers_load_rightly_in_both_versions(tmp_path):
     """`.ci/run` installs transformers 4.57 into a folder, and names it in this variable."""
     if not (old := os.environ.get("SKIMLM_TRANSFORMERS_4")):

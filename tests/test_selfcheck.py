@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 import skimlm
 from skimlm.errors import UserError
-from skimlm.model.ops import Band, Blocks, backend, band_attention
+from skimlm.model.ops import Band, Blocks, backend, band_attention, best_blocks, block_attention
 from tests.helpers import DEVICE, QUICK, ROOT, assert_close, needs_triton, random_ids, refusal, small_model, train
 from tests.test_ops import NAMES, nsa, nsa_inputs
 
-pytestmark = [needs_triton, pytest.mark.self_checking]
+pytestmark = [needs_triton, pytest.mark.self_checking, pytest.mark.slow]
 
 FEW = dict(heads=2, kv_heads=1)
 ON_DEVICE = "trainer.accelerator=auto", "trainer.precision=fp32"
@@ -70,6 +70,22 @@ def test_each_wrong_tensor_is_named(monkeypatch, launcher, index, named):
     spoil(monkeypatch, launcher, lambda result: result[index])
     with pytest.raises(UserError, match=f"NSA at 2/1/16 in float32: {named} is off.*backend=reference$"):
         nsa(backend="fused")(*nsa_inputs(9, **FEW))
+
+
+@pytest.mark.parametrize(
+    ("launcher", "pick", "named"),
+    [
+        ("block_forward", lambda result: result[0].out, "block attention .* the output"),
+        ("block_backward", lambda result: result[1], "block attention .* the gradient of k"),
+        ("block_decode", lambda result: result, "block attention .* a decoding step's output"),
+        ("best_blocks", lambda result: result[0, -1, 0], "the search for blocks .* the output"),
+    ],
+)
+def test_the_blockwise_kernels_are_checked(monkeypatch, launcher, pick, named):
+    spoil(monkeypatch, launcher, pick, lambda x: x.zero_())
+    q, k, v = qkv()
+    with pytest.raises(UserError, match=f"{named} is off"):
+        block_attention(q, k, v, best_blocks(q, k, 4, 2, backend="fused"), 4, backend="fused")
 
 
 def test_one_wrong_row_among_thousands_is_caught():

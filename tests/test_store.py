@@ -121,6 +121,7 @@ def test_a_store_that_lost_its_end_is_rebuilt(corpus):
     assert np.array_equal(stored(source(corpus), BYTES, None).train, want)
 
 
+@pytest.mark.slow
 def test_two_processes_build_one_store(tmp_path):
     path = write_corpus(tmp_path / "a.jsonl", [random.Random(i).randbytes(110).hex() for i in range(60_000)])
     command = [
@@ -140,6 +141,7 @@ def test_two_processes_build_one_store(tmp_path):
     assert (found.folder / "train.bin").stat().st_size == found.train.nbytes
 
 
+@pytest.mark.slow
 def test_a_large_vocabulary_does_not_wrap(corpus, tmp_path):
     tokenizer = load_tokenizer(write_tokenizer(tmp_path / "t", extra_tokens=66_000))
     found = stored(source(corpus), tokenizer, None)

@@ -39,6 +39,7 @@ def own_start(tokenizer, text):
     return ids[:-1] if ids[-1] == tokenizer.eos_token_id else ids
 
 
+@pytest.mark.slow
 @each_family
 def test_generation_training_and_needles_start_a_text_as_the_tokenizer_does(tmp_path, family):
     _, theirs = write_model(tmp_path / "in", family)
@@ -60,6 +61,7 @@ def test_generation_training_and_needles_start_a_text_as_the_tokenizer_does(tmp_
         assert fed[0][0][: len(start)] == start and fed[0][0].count(theirs.bos_token_id) == len(start)
 
 
+@pytest.mark.slow
 @each_family
 def test_the_harness_scores_the_answer_after_the_tokenizers_own_start(tmp_path, family):
     pytest.importorskip("lm_eval")
@@ -113,6 +115,7 @@ def test_streaming_prints_the_text(tokenizers, family, text, prompt_tokens):
     assert out.getvalue() == f"a{text}\n"
 
 
+@pytest.mark.slow
 def test_text_that_a_tokenizer_loses_gets_no_bits_per_byte(tmp_path):
     tokenizer = f"data.tokenizer={write_family(tmp_path / 't', 'unigram')}"
     write_corpus(tmp_path / "kept.jsonl", [prose(60, i) for i in range(100)])
@@ -133,6 +136,7 @@ def test_a_spare_id_of_a_padded_vocabulary_is_no_text(tokenizers, family):
     assert tokenizer.decode([*tokenizer.encode("a"), len(tokenizer), 9999]) == "a"
 
 
+@pytest.mark.slow
 def test_a_padded_vocabulary_trains_and_a_short_one_is_refused():
     assert "A sample" in train("run", "attention=dense", "+model.vocab_size=1024")
     assert skimlm.load("run")[0].head.out_features == 1024

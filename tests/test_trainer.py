@@ -12,6 +12,8 @@ import skimlm.hf  # noqa: E402, F401
 
 each_attention = pytest.mark.parametrize("attention", ATTENTIONS)
 ROWS = [torch.randint(256, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (150, 9, 70, 31)]
+# An added loss is drawn row by row, so only if it takes every query is packing the same as padding.
+EVERY_QUERY = {"nsa": ["attention.selector_queries=999"], "msa": ["attention.index_queries=999"]}
 IDS = torch.tensor(ROWS[:1])
 
 
@@ -21,7 +23,12 @@ def load(tmp_path_factory):
 
     def load(attention):
         if not (home / attention).exists():
-            train(home / f"{attention}-run", f"attention={attention}", "optimizer.lr=0.03")
+            train(
+                home / f"{attention}-run",
+                f"attention={attention}",
+                "optimizer.lr=0.03",
+                *EVERY_QUERY.get(attention, []),
+            )
             succeeds("export", f"checkpoint={home}/{attention}-run", f"out={home / attention}")
         return transformers.AutoModelForCausalLM.from_pretrained(home / attention)
 
@@ -46,6 +53,7 @@ def first_step(model, folder, size, accumulation=1, collator=None, rows=None, **
     return [trainer.state.log_history[0][key] for key in ("loss", "grad_norm")]
 
 
+@pytest.mark.slow
 @each_attention
 def test_accumulation_packing_and_checkpointing_give_one_padded_batchs_step(load, attention, tmp_path):
     want = pytest.approx(first_step(load(attention), tmp_path, 4), rel=1e-3)
@@ -67,7 +75,7 @@ def test_accumulation_packing_and_checkpointing_give_one_padded_batchs_step(load
 def test_lora_trains_every_adapter_and_merges_to_the_same_model(load, attention, targets, tmp_path):
     torch.manual_seed(0)
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, init_lora_weights=False)
-    model = peft.get_peft_model(load(attention), config)
+    model = peft.get_peft_model(load(attention), config).train()
     model(input_ids=IDS, labels=IDS).loss.backward()
     assert [name for name, p in model.named_parameters() if p.requires_grad and not p.grad.any()] == []
     first_step(model, tmp_path, 2, gradient_checkpointing=True, learning_rate=0.01)
@@ -75,6 +83,22 @@ def test_lora_trains_every_adapter_and_merges_to_the_same_model(load, attention,
     merged = model.merge_and_unload()
     assert_close(merged(IDS).logits, logits, 1e-4)
     assert torch.equal(merged.generate(IDS, max_new_tokens=3), reply)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attention", EVERY_QUERY)
+def test_an_attentions_loss_is_added_in_training_alone_and_accumulates(load, attention, tmp_path):
+    def sampling():
+        model = load(attention)
+        for layer in model.decoder.attentions():
+            layer.selector_queries = layer.index_queries = 16
+        return model
+
+    model = sampling()
+    training, evaluating = (model.train(mode)(IDS, labels=IDS) for mode in (True, False))
+    assert training.aux_loss > 0 and evaluating.aux_loss is None
+    assert_close(training.loss - training.aux_loss, evaluating.loss)
+    assert first_step(sampling(), tmp_path, 1, 4) == pytest.approx(first_step(sampling(), tmp_path, 4), rel=1e-3)
 
 
 @pytest.mark.parametrize("mean_resizing", [True, False])

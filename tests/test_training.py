@@ -57,6 +57,7 @@ def finished(tmp_path_factory):
     return folder, train(folder)
 
 
+@pytest.mark.slow
 def test_a_run_opens_with_a_summary_and_leaves_its_files(finished):
     folder, output = finished
     for part in (
@@ -86,6 +87,7 @@ def test_a_run_opens_with_a_summary_and_leaves_its_files(finished):
     assert 0 < rows[-1]["gates/layer_1/selected"] < 1
 
 
+@pytest.mark.slow
 @each_attention
 def test_the_model_learns_real_text(attention, tmp_path):
     train(
@@ -106,6 +108,7 @@ def test_the_model_learns_real_text(attention, tmp_path):
     assert metrics(tmp_path)[-1]["val/loss"] < 0.85 * -(shares * np.log(shares)).sum()
 
 
+@pytest.mark.slow
 @each_attention
 def test_on_random_tokens_the_held_out_loss_stays_at_ln_v(attention, tmp_path):
     (path := tmp_path / "noise.txt").write_text("".join(random.Random(0).choices("0123456789abcdef", k=400_000)))
@@ -123,18 +126,21 @@ def test_on_random_tokens_the_held_out_loss_stays_at_ln_v(attention, tmp_path):
     assert math.log(16) - 0.005 < metrics(tmp_path / "run")[-1]["val/loss"] < math.log(16) + 0.03
 
 
-def test_accumulation_gives_one_batchs_gradient_under_unequal_weights(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("attention", ["dense", "nsa"])
+def test_accumulation_gives_one_batchs_gradient_under_unequal_weights(tmp_path, attention):
     for tokens in (768, 192):
         train(
             tmp_path / str(tokens),
             f"trainer.micro_batch_tokens={tokens}",
             "data.needles.fraction=0.25",
-            "attention=dense",
+            f"attention={attention}",
         )
     whole, split = (metrics(tmp_path / name, "train/loss", "grad_norm") for name in ("768", "192"))
     assert np.allclose(whole, split, rtol=1e-5)
 
 
+@pytest.mark.slow
 @needs_triton
 def test_the_fused_loss_follows_the_reference(tmp_path):
     short = [
@@ -172,6 +178,7 @@ def test_a_small_model_at_8k_tokens_follows_the_reference_on_a_gpu(attention, tm
     assert np.allclose(*(metrics(tmp_path / name, "train/loss") for name in ("fused", "reference")), rtol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     """seed=1 optimizer=muon optimizer.lr=0.01 optimizer.betas=[0.5,0.9] optimizer.weight_decay=0 trainer.precision=bf16
@@ -184,6 +191,7 @@ def test_a_setting_changes_the_result(finished, tmp_path, change):
     assert not torch.equal(weights(tmp_path)["embedding.weight"], weights(finished[0])["embedding.weight"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("base", "change"),
     [("optimizer=muon", "optimizer.momentum=0.5"), ("optimizer.schedule=wsd", "optimizer.decay_fraction=0.9")]
@@ -209,15 +217,17 @@ def test_recomputing_and_a_chunked_loss_change_only_the_memory(attention, monkey
         return total, *torch.autograd.grad(3 * total, list(model.parameters()))
 
     losses = torch.nn.functional.cross_entropy(model.train()(ids).mT, batch.targets, reduction="none")
-    want, peaks = gradients((losses * batch.weights).sum()), []
+    added = model.training_pass(ids, batch.weights)[1]
+    want, peaks = gradients((losses * batch.weights).sum() + (0 if added is None else added)), []
     assert_close(token_losses(model, batch), losses, 1e-6)
     for model.recompute in (False, True):
-        for a, b in zip(gradients(training_loss(model, *batch)), want, strict=True):
+        for a, b in zip(gradients(training_loss(model, *batch).total), want, strict=True):
             assert_close(a, b, 1e-6)
-        peaks.append(peak_bytes(lambda: gradients(training_loss(model, *batch)), ids.device))
+        peaks.append(peak_bytes(lambda: gradients(training_loss(model, *batch).total), ids.device))
     assert peaks[1] < 0.7 * peaks[0]
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize("attention", ["nsa", "sbla"])
 def test_a_compiled_run_has_no_break_or_recompile_and_the_same_loss(tmp_path, attention, monkeypatch):
@@ -265,12 +275,13 @@ def test_a_compiled_loss_has_chunks_of_one_size(monkeypatch):
     batch = Batch(ids, ids.roll(1), torch.rand(2, 150, device=ids.device, dtype=torch.float64), None)
     monkeypatch.setattr(loss, "chunk_rows", lambda _: 74)
     monkeypatch.setattr(loss, "_compiled_chunk", lambda: lambda x, *rest: sizes.append(len(x)) or loss._chunk(x, *rest))
-    padded, plain = training_loss(model, *batch, compiled=True), training_loss(model, *batch)
+    padded, plain = training_loss(model, *batch, compiled=True).text, training_loss(model, *batch).text
     assert sizes == [64] * 5
     for a, b in zip(*((x, *torch.autograd.grad(x, list(model.parameters()))) for x in (padded, plain)), strict=True):
         assert_close(a, b, 1e-6)
 
 
+@pytest.mark.slow
 def test_loader_workers_change_nothing(finished, tmp_path):
     train(tmp_path, "data.workers=1")
     assert_same_weights(tmp_path, finished[0])
@@ -286,6 +297,7 @@ def test_schedules(schedule):
     assert all(0 < learning_rate(config, 1, total) <= 1 for total in (1, 2, 3))
 
 
+@pytest.mark.slow
 def test_every_config_composes():
     for path in (ROOT / "conf").glob("*/*.yaml"):
         if path.parent.name == "suite":
@@ -350,6 +362,7 @@ def test_a_bad_setting_stops_with_one_line_and_writes_nothing(tmp_path, monkeypa
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_help_and_a_wrong_key_load_no_torch(tmp_path):
     for script, argument in itertools.product(
         ["train", "needle", "generate", "prepare", "compare", "benchmark", "export", "harness"], ["--help", "x=1"]
@@ -398,6 +411,7 @@ def test_trains_help_names_every_setting():
         assert names - words <= {"_target_", "source", "vocab_size", *RopeScaling.model_fields}
 
 
+@pytest.mark.slow
 def test_a_moved_run_loads_generates_and_is_evaluated_on_its_own(tmp_path):
     corpus = write_corpus(tmp_path / "my corpus [1], v2.jsonl", [prose(60, i) for i in range(100)])
     tokenizer_folder = write_tokenizer(tmp_path / "tokenizer")
@@ -432,6 +446,7 @@ def test_a_prompt_is_taken_as_typed(finished, prompt):
     assert succeeds("generate", f"checkpoint={finished[0]}", f"prompt={prompt}", "max_new_tokens=1").startswith(prompt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_tokens", [1, 1000])
 def test_a_batch_prints_what_each_prompt_prints_alone(finished, batch_tokens):
     def text(prompt):
@@ -463,6 +478,7 @@ def wandb_history(folder, key):
     )
 
 
+@pytest.mark.slow
 def test_wandb_without_a_key_goes_offline_and_a_resume_keeps_its_run(tmp_path, monkeypatch):
     for name in ("WANDB_MODE", "WANDB_API_KEY", "NETRC"):
         monkeypatch.delenv(name, raising=False)
@@ -483,6 +499,7 @@ def test_wandb_without_a_key_goes_offline_and_a_resume_keeps_its_run(tmp_path, m
     assert all(b"select_count" in file.read_bytes() for file in folder.glob("wandb/offline-run-*/*.wandb"))
 
 
+@pytest.mark.slow
 def test_losing_wandb_never_stops_training(tmp_path, monkeypatch):
     def broken(*args, **kwargs):
         raise BrokenPipeError("the service has gone")

@@ -7,7 +7,9 @@ window: ${.sizes.${block_sizes}.window}  # keys in the window, the query's own i
 compressor: mlp  # or pool
 shared_kv: false  # one K and V projection for all three branches
 branches: [compressed, selected, window]  # the gate of any other is held at 0
+selector_loss: 0.1  # the weight of our added loss, which teaches the selection. 0 trains as the paper does
+selector_queries: ${.sizes.${block_sizes}.selector_queries}  # of each sequence, on which that loss is taken
 
 sizes:
-  tiny: {compress_block: 8, compress_stride: 4, select_block: 16, select_count: 8, window: 32}
-  paper: {compress_block: 32, compress_stride: 16, select_block: 64, select_count: 16, window: 512}
+  tiny: {compress_block: 8, compress_stride: 4, select_block: 16, select_count: 8, window: 32, selector_queries: 64}
+  paper: {compress_block: 32, compress_stride: 16, select_block: 64, select_count: 16, window: 512, selector_queries: 128}

@@ -2,32 +2,30 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from skimlm.model.cache import Buffers
+from skimlm.errors import UserError
+from skimlm.model.attention.queries import Lottery
+from skimlm.model.attention.selection import Budget, Picker, Selection
+from skimlm.model.cache import Buffers, Cache
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Backend, Layout
 from skimlm.model.rope import Rope, Rotation
 
 
 @dataclass(frozen=True)
-class Selection:
-    blocks: Tensor  # [B, T, KH, n]: the blocks read, or -1
-    block_size: int
-
-
-@dataclass(frozen=True)
 class Insight:
-    """What an attention that gates branches, and perhaps selects blocks, did in one layer."""
+    """What an attention that gates branches, or selects blocks, did in one layer."""
 
     gates: dict[str, Tensor]  # by branch, [B, T, H]
     selection: Selection | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # torch 2.11 cannot trace the making of one that hashes its fields
 class Context:
     """What every layer of one pass needs to know about the tokens."""
 
@@ -35,7 +33,35 @@ class Context:
     rope: Rope
     rotate: Rotation  # by the tokens' own positions
     backend: Backend
+    picker: Picker
     insights: dict["Attention", Insight] | None  # if given, attentions that have something to show add to it
+    lottery: Lottery | None  # given in training, when an attention may add to `losses`
+    losses: list[Tensor]
+
+    @classmethod
+    def of(
+        cls,
+        config: ModelConfig,
+        tokens: Tensor,  # anything whose shape starts [B, T]
+        dtype: torch.dtype,
+        boundaries: Tensor | None,
+        cache: Cache | None,
+        backend: Backend,
+        picker: Picker = "own",
+        insights: dict["Attention", Insight] | None = None,
+        lottery: Lottery | None = None,
+    ) -> Self:
+        batch, length = tokens.shape[:2]
+        if boundaries is not None and (boundaries.shape != (batch, length) or boundaries.dtype != torch.bool):
+            raise UserError(f"boundaries must be a bool tensor with one value for each token, {(batch, length)}")
+        if cache:
+            layout = cache.layout(tokens, boundaries)
+        elif boundaries is None:
+            layout = Layout.plain(batch, length, length, tokens.device)
+        else:
+            layout = Layout.packed(boundaries)
+        rope = Rope(config, tokens.device)
+        return cls(layout, rope, rope.at(layout.positions, dtype), backend, picker, insights, lottery, [])
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -78,6 +104,8 @@ class Attention(nn.Module, ABC):
     """Subclasses take a `ModelConfig`, then the settings of their YAML as keywords."""
 
     local_reach = 0  # how far back one layer's sliding window sees, if it has one
+    note = ""  # for the summary of a run
+    budget: Budget | None = None  # if it chooses blocks, and obeys `context.picker`
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

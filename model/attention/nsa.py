@@ -1,15 +1,17 @@
-"""Native Sparse Attention (Yuan et al., arXiv 2502.11089)."""
+"""Native Sparse Attention (Yuan et al., arXiv 2502.11089), with a loss of our own that teaches its selection."""
 
-from typing import Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import torch
-from pydantic import validate_call
+from pydantic import Field, validate_call
 from torch import Tensor, nn
 
-from skimlm.model.attention.base import Attention, Context, Insight, KeyValue, Selection
+from skimlm.model.attention.base import Attention, Context, Insight, KeyValue
+from skimlm.model.attention.queries import Queries
+from skimlm.model.attention.selection import Budget
 from skimlm.model.cache import Buffers
 from skimlm.model.config import ModelConfig
-from skimlm.model.ops import Band, Blocks, nsa_attention, select_blocks
+from skimlm.model.ops import Band, Blocks, band_attention, block_attention, nsa_attention, select_blocks
 from skimlm.settings import Size
 
 Branch = Literal["compressed", "selected", "window"]
@@ -36,6 +38,8 @@ class Compressor(nn.Module):
 
 
 class NSA(Attention):
+    budget: Budget
+
     @validate_call
     def __init__(
         self,
@@ -49,10 +53,17 @@ class NSA(Attention):
         compressor: Literal["mlp", "pool"],
         shared_kv: bool,
         branches: set[Branch],
+        selector_loss: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0,  # a run that names none has none
+        selector_queries: Size = 128,
     ) -> None:
         super().__init__(config)  # its `kv` serves the selected branch
         self.blocks = Blocks(compress_block, compress_stride, select_block, select_count)
         self.blocks.check()
+        self.budget = Budget(select_block, select_count, keeps_ends=True)
+        self.selector_loss = selector_loss
+        self.selector_queries = selector_queries
+        if selector_loss:
+            self.note = "the selector loss is skimlm's addition; attention.selector_loss=0 trains NSA as the paper does"
         self.window = window
         self.local_reach = window - 1
         self.branches = branches
@@ -79,28 +90,40 @@ class NSA(Attention):
         gates = self.gates(x).unflatten(2, (-1, 3)).sigmoid()
         if len(self.branches) < 3:
             gates = torch.stack([gates[..., i] * (name in self.branches) for i, name in enumerate(BRANCHES)], -1)
+        v_cmp = cache.pooled("v_cmp", v_cmp, layout.positions, band, lambda blocks, _: self.compress_v(blocks))
+        k = cache.all("k_slc", context.rotate(k))
+        v = cache.all("v_slc", v)
+        k_win = cache.recent("k_win", context.rotate(k_win), self.local_reach)
+        v_win = cache.recent("v_win", v_win, self.local_reach)
+        if self.selector_loss and context.lottery is not None:
+            queries, shares = context.lottery.draw(self.selector_queries, layout)
+            context.losses.append(self.selector_loss * (shares * self._missed(q.detach(), k, k_cmp, queries)).sum())
+
+        where: dict[str, Any] = dict(layout=layout, backend=context.backend)
+        if context.picker == "own":
+            sizes = self.blocks._asdict()
+            out = nsa_attention(q, k_cmp, v_cmp, k, v, k_win, v_win, gates, **sizes, window=self.window, **where)
+        else:
+            picks = self.budget.yardstick(context.picker, q, k, k.shape[2], layout)
+            out = gates[..., 0:1] * band_attention(q, k_cmp, v_cmp, band, **where)
+            out += gates[..., 1:2] * block_attention(q, k, v, picks, self.budget.block_size, **where)
+            out += gates[..., 2:3] * band_attention(q, k_win, v_win, Band.window(self.window), **where)
         if context.insights is not None:
-            picks = select_blocks(q, k_cmp, self.blocks, layout=layout, backend=context.backend)
+            picks = select_blocks(q, k_cmp, self.blocks, **where) if context.picker == "own" else picks
             by_branch = dict(zip(BRANCHES, gates.unbind(-1), strict=True))
-            context.insights[self] = Insight(by_branch, Selection(picks, self.blocks.select_block))
-        out = nsa_attention(
-            q,
-            k_cmp,
-            cache.pooled("v_cmp", v_cmp, layout.positions, band, lambda blocks, _: self.compress_v(blocks)),
-            cache.all("k_slc", context.rotate(k)),
-            cache.all("v_slc", v),
-            cache.recent("k_win", context.rotate(k_win), self.local_reach),
-            cache.recent("v_win", v_win, self.local_reach),
-            gates,
-            compress_block=self.blocks.compress_block,
-            compress_stride=self.blocks.compress_stride,
-            select_block=self.blocks.select_block,
-            select_count=self.blocks.select_count,
-            window=self.window,
-            layout=layout,
-            backend=context.backend,
-        )
+            context.insights[self] = Insight(by_branch, self.budget.review(picks, q, k, layout))
         return self.out(out.flatten(2))
+
+    def _missed(self, q: Tensor, k: Tensor, k_cmp: Tensor, queries: Queries) -> Tensor:
+        """The cross-entropy, `[B, m]`, from dense attention's mass on the free blocks to their scores."""
+        _, stride, size, _ = self.blocks
+        teacher = queries.block_mass(q, k, k.shape[2], size)
+        count = teacher.shape[3]
+        free = self.budget.kinds(queries, count)[1][..., 1:]  # block 0 has no score
+        attention = queries.attention(q, k_cmp, k.shape[2], self.blocks.compressed)
+        scores = self.blocks.block_scores(queries.from_start(attention, count * size // stride, stride), count - 1)
+        scores = scores * free + torch.finfo(scores.dtype).tiny ** 0.5  # its log and that log's gradient stay finite
+        return -(teacher[..., 1:] * free * (scores.log() - scores.sum(3, keepdim=True).log())).sum(3).mean(1)
 
     def pairs(self, length: int) -> float:
         return self.blocks.pairs(length) + Band.window(self.window).pairs(length)

@@ -13,9 +13,20 @@ from torch import Tensor
 from skimlm.errors import UserError
 from skimlm.model.ops import reference
 from skimlm.model.ops.backend import Backend, checked_backend, resolve_backend
-from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys
+from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys, Picks, Ranking, Rule
 
-__all__ = ["Backend", "Band", "Blocks", "Layout", "band_attention", "dense_attention", "nsa_attention", "select_blocks"]
+__all__ = [
+    "Backend",
+    "Band",
+    "Blocks",
+    "Layout",
+    "band_attention",
+    "best_blocks",
+    "block_attention",
+    "dense_attention",
+    "nsa_attention",
+    "select_blocks",
+]
 
 # A `TorchFunctionMode` then sees an op as one call, which is how the benchmark takes it out of a layer.
 _visible_to_modes = torch.overrides.wrap_torch_function(lambda q, *_, **__: (q,))
@@ -50,6 +61,66 @@ def band_attention(
 
 
 @_visible_to_modes
+def block_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    blocks: Tensor,
+    block_size: int,
+    *,
+    layout: Layout | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """One softmax over a query's own block up to itself, and over each earlier block that it lists.
+
+    `blocks` is `[B, T, KH, n]`, or `[B, T, H, n]` if each head picks for itself. They count from the start of the
+    query's document. An entry that is -1, the query's own block or a later one is ignored.
+    """
+    _check_heads(q, k, v)
+    _check_size("block_size", block_size)
+    if blocks.ndim != 4 or blocks.shape[:2] != q.shape[:2] or blocks.shape[2] not in (q.shape[2], k.shape[2]):
+        raise UserError(
+            f"blocks must be [B, T, KH, n] or [B, T, H, n], not {tuple(blocks.shape)}, "
+            f"where q is {tuple(q.shape)} and KH is {k.shape[2]}"
+        )
+    if blocks.is_floating_point() or blocks.dtype == torch.bool or blocks.device != q.device:
+        raise UserError(f"blocks must be integers on {q.device}, not {blocks.dtype} on {blocks.device}")
+    layout = _layout_or_plain(layout, q, max(k.shape[1], q.shape[1]))
+    _check_key_count("k", k, Band(), layout)
+    picks = Picks(block_size, slots=blocks.shape[3], pickers=blocks.shape[2])
+    if not picks.slots:
+        return band_attention(q, k, v, picks.near, layout=layout, backend=backend)
+    path = _path(backend, q, v, picks.near, picks)
+    return path.block_attention(q, k, v, picks.columns(blocks, layout), block_size, layout)
+
+
+@_visible_to_modes
+def best_blocks(
+    q: Tensor,
+    k: Tensor,
+    block_size: int,
+    count: int,
+    *,
+    pooled: bool = False,
+    layout: Layout | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Each head's `count` best earlier blocks, `[B, T, H, count]`, in no order, and -1 where there are too few.
+
+    A block's score is the query's highest product with its keys: one for each token, or if `pooled` one for the block.
+    Ties go to the lower block. There is no gradient, and the scores never exist all at once.
+    """
+    _check_heads(q, k, k)
+    _check_size("block_size", block_size)
+    _check_size("count", count)
+    ranking = Ranking(block_size, count, block_size if pooled else 1)
+    layout = _layout_or_plain(layout, q, q.shape[1] if pooled else max(k.shape[1], q.shape[1]))
+    _check_key_count("k", k, ranking.band, layout)
+    path = _path(backend, q, k, ranking.band, ranking)
+    return path.best_blocks(q.detach(), _not_empty(k).detach(), ranking, layout)
+
+
+@_visible_to_modes
 def nsa_attention(
     q: Tensor,
     k_cmp: Tensor,
@@ -74,8 +145,7 @@ def nsa_attention(
     """
     blocks = Blocks(compress_block, compress_stride, select_block, select_count)
     blocks.check()
-    if window < 1:
-        raise UserError(f"window={window} must be at least 1")
+    _check_size("window", window)
     if gates.shape != (*q.shape[:3], 3):
         raise UserError(f"gates must have the shape {(*q.shape[:3], 3)}, not {tuple(gates.shape)}")
     layout = _layout_or_plain(layout, q, max(k_slc.shape[1], q.shape[1]))
@@ -104,8 +174,8 @@ def select_blocks(
     return torch.where(far[..., :1] < 0, torch.where(every <= own, every, -1), torch.cat([far, own - 1, own], -1))
 
 
-def _path(backend: Backend, q: Tensor, v: Tensor, band: Band, blocks: Blocks | None = None) -> ModuleType:
-    if checked_backend(backend, q, v, band, blocks) == "reference":
+def _path(backend: Backend, q: Tensor, v: Tensor, band: Band, rule: Rule | None = None) -> ModuleType:
+    if checked_backend(backend, q, v, band, rule) == "reference":
         return reference
     from skimlm.model.ops.kernels import fused
 
@@ -123,6 +193,11 @@ def _layout_or_plain(layout: Layout | None, q: Tensor, length: int) -> Layout:
     if layout.positions.shape != q.shape[:2]:
         raise UserError(f"the layout covers {tuple(layout.positions.shape)} tokens, but q has {tuple(q.shape[:2])}")
     return layout
+
+
+def _check_size(name: str, size: int) -> None:
+    if size < 1:
+        raise UserError(f"{name}={size} must be at least 1")
 
 
 def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from skimlm.errors import UserError, WrongResult
-from skimlm.model.ops.geometry import Band, Blocks
+from skimlm.model.ops.geometry import Band, Rule
 from skimlm.settings import Backend, Switch
 
 _HAS_TRITON = find_spec("triton") is not None
@@ -50,22 +50,22 @@ def resolve_backend(backend: Backend, device: torch.device) -> Literal["referenc
 
 
 def checked_backend(
-    backend: Backend, q: torch.Tensor, v: torch.Tensor, band: Band, blocks: Blocks | None = None
+    backend: Backend, q: torch.Tensor, v: torch.Tensor, band: Band, rule: Rule | None = None
 ) -> Literal["reference", "fused"]:
     """`resolve_backend` for one op's call, whose kernels must first pass their self-check."""
     if resolve_backend(backend, q.device) == "reference":
         return "reference"
-    sizes = [q.shape[2], v.shape[2], q.shape[3], v.shape[3], *band, *(blocks or ())]
-    failure = _self_check(backend, q, tuple(operator.index(size) for size in sizes))
+    sizes = [q.shape[2], v.shape[2], q.shape[3], v.shape[3], *band, *(rule or ())]
+    failure = _self_check(backend, q, type(rule).__name__, tuple(operator.index(size) for size in sizes))
     if failure and backend == "fused":
         raise WrongResult(f"{failure}; use backend=reference")
     return "reference" if failure else "fused"
 
 
-def _self_check(backend: Backend, q: torch.Tensor, sizes: tuple[int, ...]) -> str | None:
+def _self_check(backend: Backend, q: torch.Tensor, rule_name: str, sizes: tuple[int, ...]) -> str | None:
     from skimlm.model.ops import selfcheck  # which loads Triton
 
-    return selfcheck.check(backend, q.device, q.dtype, sizes)
+    return selfcheck.check(backend, q.device, q.dtype, rule_name, sizes)
 
 
 def describe_backend(backend: Backend, device: torch.device) -> str:

@@ -1,4 +1,4 @@
-"""Which keys each query sees. Both back ends and the cache agree on these three descriptions.
+"""Which keys each query sees. Both back ends and the cache agree on these descriptions.
 
 A *column* is an index along the time axis of a row of keys. A *position* counts from the start of a document.
 Left padding is a document of its own, so padded prompts and packed documents are the same case.
@@ -93,12 +93,49 @@ class Band(NamedTuple):
         return int((stop - first).sum())
 
 
+class Picks(NamedTuple):
+    """The shape of a choice of *far* blocks. They are complete and wholly in the query's past, so they need no mask."""
+
+    block_size: int
+    slots: int
+    pickers: int  # the KV heads, or the query heads if each picks for itself
+
+    @property
+    def near(self) -> Band:
+        """The query's own block."""
+        return Band(units=1, unit=self.block_size)
+
+    def columns(self, blocks: Tensor, layout: Layout) -> Tensor:
+        """The first column of each far block among `blocks`, or -1. A block that is listed twice counts once."""
+        blocks = blocks.long().sort().values
+        before = torch.nn.functional.pad(blocks[..., :-1], (1, 0), value=-1)
+        is_far = (blocks >= 0) & (blocks != before) & (blocks < layout.positions[..., None, None] // self.block_size)
+        return torch.where(is_far, layout.starts[..., None, None] + blocks * self.block_size, -1)
+
+
+class Ranking(NamedTuple):
+    """A search for each head's best earlier blocks, by its highest product with any of a block's keys."""
+
+    block_size: int
+    slots: int
+    stride: int  # tokens for each key: 1, or `block_size` if the keys are pooled
+
+    @property
+    def band(self) -> Band:
+        return Band(self.stride, self.stride)
+
+    @property
+    def sparse_from(self) -> int:
+        """The first position that has more earlier blocks than slots."""
+        return self.block_size * (self.slots + 1)
+
+
 class Blocks(NamedTuple):
     """NSA's block sizes, and how they split its selected branch in two.
 
     The query's block and the one before it are a band, `near`. So is everything for a query that has no more than
-    `select_count` blocks to choose from. Any later query has exactly `far_count` *far* blocks: block 0 and the
-    best of the rest. They are complete and wholly in its past, so they need no mask.
+    `select_count` blocks to choose from. Any later query has exactly `far_count` far blocks: block 0 and the
+    best of the rest.
     """
 
     compress_block: int
@@ -138,6 +175,22 @@ class Blocks(NamedTuple):
     def far_count(self) -> int:
         return self.select_count - 2
 
+    def far_picks(self, kv_heads: int) -> Picks:
+        return Picks(self.select_block, self.far_count, kv_heads)
+
+    def block_scores(self, attention: Tensor, count: int) -> Tensor:
+        """Of `count` blocks from block 1 on, given the attention on a document's compressed keys, `[..., keys]`."""
+        block, stride, select_block, _ = self
+        per_block = select_block // stride
+        scores = attention.new_zeros(*attention.shape[:-1], count)
+        for begin in range(stride - block, select_block, stride):
+            shared_tokens = min(begin + block, select_block) - max(begin, 0)
+            scores.add_(attention[..., per_block + begin // stride :: per_block][..., :count], alpha=shared_tokens)
+        return scores
+
     def pairs(self, length: int) -> int:
         """Query-key pairs of one head over one document, in two branches. A query's own block counts whole."""
         return self.compressed.pairs(length) + Band.window(self.sparse_from).pairs(length)
+
+
+Rule = Blocks | Picks | Ranking  # what an op does besides a band

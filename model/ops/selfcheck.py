@@ -5,13 +5,14 @@ import hashlib
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import get_args
 
 import torch
 
 from skimlm.errors import UserError, first_line, is_out_of_memory
 from skimlm.model.ops import backend
 from skimlm.model.ops.backend import is_interpreted
-from skimlm.model.ops.geometry import Band, Blocks
+from skimlm.model.ops.geometry import Band, Rule
 from skimlm.model.ops.kernels import tiles
 from skimlm.model.ops.trial import Trial, Usage
 from skimlm.system.paths import cache_folder
@@ -21,12 +22,12 @@ EMULATED_QUERIES = 48  # without a card the kernels are slow, and programs never
 
 
 @torch.compiler.assume_constant_result  # it runs while a model is traced, and so takes only plain constants
-def check(wanted: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> str | None:
+def check(wanted: str, device: torch.device, dtype: torch.dtype, rule_name: str, sizes: tuple[int, ...]) -> str | None:
     """`sizes` are a `Usage`'s, in its order. A failure under `auto` is announced, and ends its trust in any kernel."""
-    heads, kv_heads, dim, value_dim, *rule = sizes
-    band = rule[: len(Band._fields)]
-    blocks = rule[len(Band._fields) :]
-    usage = Usage(device, dtype, heads, kv_heads, dim, value_dim, Band(*band), Blocks(*blocks) if blocks else None)
+    heads, kv_heads, dim, value_dim, *rest = sizes
+    band = Band(*rest[: len(Band._fields)])
+    kind = {kind.__name__: kind for kind in get_args(Rule)}.get(rule_name)
+    usage = Usage(device, dtype, heads, kv_heads, dim, value_dim, band, kind(*rest[len(band) :]) if kind else None)
     reason = failure(usage, torch.backends.cuda.matmul.fp32_precision)
     if reason and wanted == "auto":
         backend.failed_checks.append(reason)
@@ -65,6 +66,6 @@ def _record_of(usage: Usage) -> Path:
         tiles.toolchain(),
         tiles.source_digest(),
         [tiles.tile_for(kernel, usage.shape, like) for kernel in tiles.DEFAULTS],
-        (usage.dtype, usage.shape, usage.band, usage.blocks),
+        (usage.dtype, usage.shape, usage.band, usage.rule),
     )
     return cache_folder() / "checks" / hashlib.sha256(repr(facts).encode()).hexdigest()[:20]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from skimlm.model.ops import reference
-from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys
+from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys, Picks, Ranking, Rule
 from skimlm.model.ops.kernels import fused
 from skimlm.model.ops.kernels.launch import precision_of
 from skimlm.model.ops.kernels.rows import Shape
@@ -33,14 +33,22 @@ class Usage(NamedTuple):
     dim: int
     value_dim: int
     band: Band  # for NSA, its window
-    blocks: Blocks | None
+    rule: Rule | None
 
     @property
     def shape(self) -> Shape:
         return Shape(self.kv_heads, self.heads // self.kv_heads, self.dim, self.value_dim, precision_of(self.dtype))
 
+    @property
+    def reach(self) -> int:
+        """Up to this many tokens, it reads every key."""
+        if isinstance(self.rule, Picks):
+            return self.rule.block_size * (self.rule.slots + 1)
+        return max(self.band.units * self.band.unit, self.rule.sparse_from if self.rule else 0)
+
     def __str__(self) -> str:
-        kind = "NSA" if self.blocks else "band attention"
+        names: dict[type, str] = {Blocks: "NSA", Picks: "block attention", Ranking: "the search for blocks"}
+        kind = names.get(type(self.rule), "band attention")
         return f"{kind} at {self.heads}/{self.kv_heads}/{self.dim} in {str(self.dtype).removeprefix('torch.')}"
 
 
@@ -63,19 +71,22 @@ class Trial:
     layout: Layout
     dout: Tensor
     counted: Tensor  # [B, T, KH]: false where rounding could flip one of the group's picks
+    far: Tensor | None  # for block attention, the first columns of the picks
     decode_rows: int  # the decoding kernels share out their keys by the size of the batch
 
     @classmethod
     def of(cls, usage: Usage, queries: int, decode_rows: int = 2) -> Self:
         """The last `queries` tokens of two rows: one left-padded, and one that ends in a short document."""
-        device, dtype, heads, kv_heads, dim, value_dim, window, blocks = usage
-        reach = max(window.units * window.unit, blocks.sparse_from if blocks else 0)
-        length = max(min(2 * reach, MOST_TOKENS), 80 * window.stride) + queries + 3
+        device, dtype, heads, kv_heads, dim, value_dim, window, rule = usage
+        blocks = rule if isinstance(rule, Blocks) else None
+        length = max(min(2 * usage.reach, MOST_TOKENS), 80 * window.stride) + queries + 3
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int, scale: float = 1) -> Tensor:
             # Every dtype holds these values exactly, and so does TF32.
             values = torch.randn(2, *shape, generator=generator, device="cpu") * scale
+            if isinstance(rule, Ranking):  # whole numbers have exact products, so no rounding flips a pick
+                values = values.round()
             return values.bfloat16().to(device, dtype)
 
         with _apart_from_the_caller(device):
@@ -91,7 +102,12 @@ class Trial:
             if blocks:
                 inputs["gates"] = draw(queries, heads, 3).sigmoid()
                 counted = _clear_picks(inputs["q"].double(), inputs["k_cmp"].double(), blocks, layout)
-            return cls(usage, inputs, layout, draw(queries, heads, value_dim), counted, decode_rows)
+            far = None
+            if isinstance(rule, Picks):
+                shape = 2, queries, rule.pickers, rule.slots
+                listed = torch.randint(-1, length // rule.block_size + 1, shape, generator=generator, device="cpu")
+                far = rule.columns(listed.to(device), layout)
+            return cls(usage, inputs, layout, draw(queries, heads, value_dim), counted, far, decode_rows)
 
     @cached_property
     def expected(self) -> dict[str, Tensor]:
@@ -116,6 +132,7 @@ class Trial:
 
     def _results(self, path: ModuleType, dtype: torch.dtype) -> dict[str, Tensor]:
         usage = self.usage
+        rule = usage.rule
         layout = self.layout
         leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in self.inputs.items()}
         counted = self.counted.repeat_interleave(usage.heads // usage.kv_heads, 2)[..., None]
@@ -123,16 +140,23 @@ class Trial:
         def attend(rows: Tensor, tokens: slice) -> Tensor:
             here = Layout(layout.positions[rows, tokens], layout.starts[rows, tokens])
             q, *rest = (x[rows] for x in leaves.values())
-            if usage.blocks is None:
-                return path.band_attention(q[:, tokens], *rest, usage.band, here)
-            *kv, gates = rest
-            out = path.nsa_attention(q[:, tokens], NsaKeys(*kv), gates[:, tokens], usage.blocks, usage.band.units, here)
-            return out * counted[rows, tokens]
+            q = q[:, tokens]
+            if isinstance(rule, Blocks):
+                *kv, gates = rest
+                out = path.nsa_attention(q, NsaKeys(*kv), gates[:, tokens], rule, usage.band.units, here)
+                return out * counted[rows, tokens]
+            k, v = rest
+            if isinstance(rule, Ranking):
+                return path.best_blocks(q.detach(), k.detach(), rule, here).sort().values.double()
+            if self.far is not None:
+                return path.block_attention(q, k, v, self.far[rows, tokens], usage.band.unit, here)
+            return path.band_attention(q, k, v, usage.band, here)
 
         out = attend(torch.arange(2, device=usage.device), slice(None))
-        gradients = torch.autograd.grad(out, list(leaves.values()), self.dout.to(dtype))
         results = {"the output": out.detach()}
-        results |= {f"the gradient of {name}": x for name, x in zip(leaves, gradients, strict=True)}
+        if out.requires_grad:
+            gradients = torch.autograd.grad(out, list(leaves.values()), self.dout.to(dtype))
+            results |= {f"the gradient of {name}": x for name, x in zip(leaves, gradients, strict=True)}
         with torch.no_grad():
             rows = torch.arange(self.decode_rows, device=usage.device) % 2
             return results | {"a decoding step's output": attend(rows, slice(-1, None))}

@@ -12,13 +12,23 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from skimlm.errors import WrongResult
-from skimlm.model.ops import Band, Blocks, Layout, band_attention, dense_attention, nsa_attention
+from skimlm.model.ops import (
+    Band,
+    Blocks,
+    Layout,
+    band_attention,
+    best_blocks,
+    block_attention,
+    dense_attention,
+    nsa_attention,
+)
+from skimlm.model.ops.geometry import Picks
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
     function: Callable[..., Tensor]
-    tensors: list[Tensor]
+    tensors: list[Tensor]  # of floats
     constants: tuple[Any, ...] = ()  # positional, after the tensors
     options: dict[str, Any] | None = None
 
@@ -43,10 +53,18 @@ class Call:
         q = self.tensors[0]
         positions = self.layout.positions
         options = self.options or {}
-        qk, pv = (2 * q.shape[2] * x.shape[3] for x in (q, self.tensors[2]))
+        qk, pv = (2 * q.shape[2] * x.shape[3] for x in (q, self.tensors[:3][-1]))
+        if self.function is best_blocks:
+            size, _ = self.constants
+            return Counter(best_blocks=int((positions // size).sum()) * (1 if options.get("pooled") else size) * qk)
         bands = list(self.constants) or [Band()]
         far = 0
         scored = 0
+        if self.function is block_attention:
+            listed, size = self.constants
+            picks = Picks(size, listed.shape[3], listed.shape[2])
+            bands = [picks.near]
+            far = int((picks.columns(listed, self.layout) >= 0).sum()) * size // picks.pickers
         if self.function is nsa_attention:
             blocks = Blocks(*(options[name] for name in Blocks._fields))
             bands = list(blocks.bands(options["window"]))
@@ -74,9 +92,10 @@ class Recorder(TorchFunctionMode):
         self.calls = list[Call]()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if func in (band_attention, dense_attention, nsa_attention):
+        if func in (band_attention, best_blocks, block_attention, dense_attention, nsa_attention):
             bound = inspect.signature(func).bind(*args, **kwargs or {})  # a band may have come as a keyword
-            tensors = [x.detach().requires_grad_(self.with_gradients) for x in bound.args if isinstance(x, Tensor)]
+            floats = [x for x in bound.args if isinstance(x, Tensor) and x.is_floating_point()]
+            tensors = [x.detach().requires_grad_(self.with_gradients) for x in floats]
             self.calls.append(Call(func, tensors, bound.args[len(tensors) :], bound.kwargs))
         return func(*args, **kwargs or {})
 
@@ -84,6 +103,8 @@ class Recorder(TorchFunctionMode):
 def results(call: Call) -> list[Tensor]:
     """The output and, if the call has them, its gradients under a fixed dout."""
     out = call()
+    if call.function is best_blocks:
+        return [out.sort().values.float()]
     if not out.requires_grad:
         return [out]
     dout = torch.randn(out.shape, device=out.device, generator=torch.Generator(out.device).manual_seed(0)).bfloat16()

@@ -76,6 +76,7 @@ class BenchmarkConfig(Sweep):
     device: Accelerator
     precision: Precision
     backend: Backend
+    trust_code: bool
     out: str | None
 
     def sweeps(self) -> list[Sweep]:

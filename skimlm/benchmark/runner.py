@@ -74,7 +74,7 @@ class Runner:
             raise UserError(
                 f"peers: {first_line(error)}; name functions on PYTHONPATH, as in module.function"
             ) from error
-        self.saved = SavedModel.open(config.checkpoint) if config.checkpoint else None
+        self.saved = SavedModel.open(config.checkpoint, config.trust_code) if config.checkpoint else None
         self.tokenizer = self.saved.tokenizer if self.saved else ByteTokenizer()
         self.compiled = wants_compiling(config.compile, config.backend, self.device)
         for case in self.cases():

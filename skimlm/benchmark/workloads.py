@@ -40,11 +40,15 @@ def differentiated(forward: Callable[[], list[Tensor]], inputs: list[Tensor], ph
     """`train` is forward and backward together."""
     if phase not in ("backward", "train"):
         return torch.no_grad()(forward)
-    outs = forward()
+
+    def differentiable() -> list[Tensor]:
+        return [out for out in forward() if out.requires_grad]  # picks are not
+
+    outs = differentiable()
     douts = [torch.randn_like(out) for out in outs]
     if phase == "backward":
-        return lambda: torch.autograd.grad(outs, inputs, douts, retain_graph=True)
-    return lambda: torch.autograd.grad(forward(), inputs, douts)
+        return lambda: torch.autograd.grad(outs, inputs, douts, retain_graph=True, allow_unused=True)
+    return lambda: torch.autograd.grad(differentiable(), inputs, douts, allow_unused=True)
 
 
 def op_work(calls: list[Call], phase: Phase) -> Work:
@@ -97,7 +101,7 @@ class Workload:
             model.compile_layers()
         if phase == "forward":
             return autocast(model.device, self.dtype)(lambda: token_losses(model, batch))
-        loss = autocast(model.device, self.dtype)(lambda: training_loss(model, *batch, compiled))
+        loss = autocast(model.device, self.dtype)(lambda: training_loss(model, *batch, compiled).total)
         return (
             training_step(loss, model)
             if phase == "train"

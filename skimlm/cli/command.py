@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from skimlm.cli import manual
+from skimlm.cli.user_configs import user_configs
 from skimlm.conf import attention_settings, choices
 from skimlm.errors import UserError, is_out_of_memory
 from skimlm.settings import explaining_settings
@@ -41,21 +42,24 @@ def run_command(
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # in an ASCII locale, or with a file name that is not UTF-8
             stream.reconfigure(errors="backslashreplace")
-    if {"-h", "--help"} & set(sys.argv):
-        print(manual.help_text(name, usage))
-        return
-    typed = {key: value for key, _, value in (x.partition("=") for x in sys.argv[1:]) if key in texts}
-    arguments = [x for x in sys.argv[1:] if x.partition("=")[0] not in texts]
-    with _one_line_errors(name):
-        sys.argv[1:] = _for_hydra(name, arguments, literal)
-    sys.argv[1:] = [f"++{x}" if any_attention and x.startswith("attention.") else x for x in sys.argv[1:]]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints errors itself, at length
+    typed = {key: value for key, _, value in (x.partition("=") for x in sys.argv[1:]) if key in texts}
 
     def job(config: DictConfig) -> None:
         with _one_line_errors(name), explaining_settings():
             action(resolved(config) | typed)
 
-    with nullcontext() if only_prints else expendable_output(), _one_line_errors(name):
+    with (
+        nullcontext() if only_prints else expendable_output(),
+        _one_line_errors(name),
+        user_configs([x for x in sys.argv[1:] if x.partition("=")[0] not in texts]) as arguments,
+        _one_line_errors(name),  # again, so that a message can list the user's configs
+    ):
+        if {"-h", "--help"} & set(arguments):
+            print(manual.help_text(name, usage))
+            return
+        overrides = _for_hydra(name, arguments, literal)
+        sys.argv[1:] = [f"++{x}" if any_attention and x.startswith("attention.") else x for x in overrides]
         hydra.main("pkg://skimlm.conf", name, version_base="1.3")(job)()
 
 

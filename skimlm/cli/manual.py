@@ -3,13 +3,12 @@
 import difflib
 import re
 import textwrap
-from importlib.resources import files
 
 import yaml
 from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
 
-from skimlm.conf import choices
+from skimlm.conf import choices, text_of
 from skimlm.errors import first_line
 from skimlm.settings import flatten
 
@@ -29,23 +28,19 @@ LESS_MEMORY = {
 NOT_OFFERED = {"compare": ["attention"], "prepare": ["attention", "model", "optimizer", "trainer", "logger"]}
 
 
-def _text(name: str) -> str:
-    return (files("skimlm.conf") / f"{name}.yaml").read_text()
-
-
 def _base(command: str) -> str:
-    return "train" if "  - train\n" in _text(command) else command
+    return "train" if "  - train\n" in text_of(command) else command
 
 
 def groups(command: str) -> dict[str, str]:
     """The command's config groups, each with its default choice."""
-    return dict(re.findall(r"^  - (\w+): (\w+)", _text(_base(command)), re.MULTILINE))
+    return dict(re.findall(r"^  - (\w+): (\w+)", text_of(_base(command)), re.MULTILINE))
 
 
 def _keys(file: str) -> list[str]:
-    text = _text(file)
+    text = text_of(file)
     group = file.rpartition("/")[0]
-    keys = flatten(yaml.safe_load(text), f"{group}." if group and "@package _global_" not in text else "")
+    keys = flatten(yaml.safe_load(text) or {}, f"{group}." if group and "@package _global_" not in text else "")
     return [key for key in keys if not re.search(r"^defaults$|\._target_$|\.sizes\.", key)]
 
 
@@ -56,7 +51,7 @@ def known_keys(command: str) -> set[str]:
 
 def help_text(command: str, usage: str | None) -> str:
     lines = []
-    settings = re.sub(r"\Adefaults:\n(  .*\n)*\n?", "", _text(command))
+    settings = re.sub(r"\Adefaults:\n(  .*\n)*\n?", "", text_of(command))
     for group, default in groups(command).items():
         if group not in NOT_OFFERED.get(command, []):
             lines.append(f"{group}={'|'.join(choices(group))}" + (f"  (default: {default})" * (default != "null")))
@@ -67,7 +62,7 @@ def help_text(command: str, usage: str | None) -> str:
                 choice = file.replace("/", "=") if file.startswith("attention") else file.partition("/")[0]
                 lines.append(textwrap.fill(f"{choice}: {', '.join(keys)}", 120, subsequent_indent="  "))
     if command == "prepare":
-        settings += "".join(re.findall(r"^data:\n(?:  .*\n)+", _text("train"), re.MULTILINE))
+        settings += "".join(re.findall(r"^data:\n(?:  .*\n)+", text_of("train"), re.MULTILINE))
     offered = "\n".join(["Choices:\n", *lines, "\n"]) if lines else ""
     return f"{usage}\n{offered}Settings, as key=value or section.key=value:\n\n{settings}\n--cfg job shows the result."
 

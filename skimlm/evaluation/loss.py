@@ -49,11 +49,14 @@ def validation_metrics(sums: Tensor, text_bytes: float | None, prefix: str = "va
 
 
 @torch.no_grad()
-def mean_gates(model: Decoder, batch: Batch) -> dict[str, float]:
+def attention_metrics(model: Decoder, batch: Batch) -> dict[str, float]:
+    """For each layer, its mean gates, and how much of dense attention's mass its picks hold."""
     batch = batch.to(model.device)
     _, insights = model.inspect(batch.ids, boundaries=batch.boundaries)
-    return {
-        f"gates/layer_{layer}/{branch}": gate.float().mean().item()
-        for layer, insight in insights.items()
-        for branch, gate in insight.gates.items()
-    }
+    found: dict[str, float] = {}
+    for layer, insight in insights.items():
+        found |= {f"gates/layer_{layer}/{branch}": gate.float().mean().item() for branch, gate in insight.gates.items()}
+        for name, mass in insight.selection.mass.items() if insight.selection else ():
+            if not math.isnan(mean := mass[batch.weights > 0].nanmean().item()):  # else no query had a choice
+                found[f"selection/layer_{layer}/{name}"] = mean
+    return found

@@ -42,7 +42,7 @@ def as_transformers(loaded: LoadedModel) -> Any:
             max_position_embeddings=loaded.training_length, tie_word_embeddings=model.config.tie_embeddings
         )
         with torch.device("meta"):
-            theirs = SkimlmForCausalLM(SkimlmConfig(**settings))
+            theirs = SkimlmForCausalLM(SkimlmConfig(**settings), trust_code=True)  # its code has already run
         theirs.decoder = model
     ours = dict(bos_token_id=transformers_twin(loaded.tokenizer).bos_token_id, eos_token_id=end)
     theirs.config.update(loaded.origin.get("token_ids", ours))

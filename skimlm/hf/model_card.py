@@ -1,13 +1,25 @@
 """The README of an export. It names none of the user's files, as it may be published."""
 
-import json
-
 import yaml
 
 import skimlm
+from skimlm.model.build import OUR_ATTENTIONS
 from skimlm.model.flops import parameter_count
 from skimlm.runs.loaded_model import LoadedModel
 from skimlm.settings import attention_name
+
+
+def _foreign_attentions(loaded: LoadedModel) -> list[str]:
+    names = {f"{type(x).__module__}.{type(x).__name__}" for x in loaded.model.attentions()}
+    return sorted(name for name in names if not name.startswith(OUR_ATTENTIONS))
+
+
+def loading_code(loaded: LoadedModel, model_type: str, folder: str) -> str:
+    trust = ", trust_code=True" if _foreign_attentions(loaded) else ""
+    return f"""import {"skimlm.hf, " if model_type == "skimlm" else ""}transformers
+
+model = transformers.AutoModelForCausalLM.from_pretrained({folder!r}{trust})
+tokenizer = transformers.AutoTokenizer.from_pretrained({folder!r})"""
 
 
 def model_card(loaded: LoadedModel, model_type: str, folder_name: str) -> str:
@@ -29,6 +41,8 @@ def model_card(loaded: LoadedModel, model_type: str, folder_name: str) -> str:
             f"{loaded.step:,} steps of {max(run['data']['batch_tokens'] // length, 1)} × {length:,} tokens"
         )
     needs = "skimlm, and transformers 5.26 or later" if sparse else "transformers 4.57 or later, and not skimlm"
+    if foreign := _foreign_attentions(loaded):
+        needs += f". It also runs the code of {' and '.join(foreign)}, which must be installed"
     return f"""---
 {yaml.safe_dump(header | ({"base_model": base} if base else {}), sort_keys=False)}---
 
@@ -42,9 +56,6 @@ Exported by skimlm {skimlm.__version__}.{f" It comes from `{base}`, whose licenc
 Loading it needs {needs}:
 
 ```python
-import {"skimlm.hf, " if sparse else ""}transformers
-
-model = transformers.AutoModelForCausalLM.from_pretrained({json.dumps(folder_name)})
-tokenizer = transformers.AutoTokenizer.from_pretrained({json.dumps(folder_name)})
+{loading_code(loaded, model_type, folder_name)}
 ```
 """

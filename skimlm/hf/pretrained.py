@@ -43,8 +43,11 @@ def read_pretrained(
         else:
             config, attention = families.from_their_config(read.to_diff_dict() | _with_defaults(read), name)
     load: Any = transformers.AutoModelForCausalLM.from_pretrained
+    with torch.device("meta"):
+        names = build_model(config, attention, read.vocab_size, trust_code=trust_code).state_dict()
+    trust = {"trust_code": trust_code} if family == "skimlm" else {}
     try:
-        theirs, report = load(name, config=read, dtype="auto", output_loading_info=True)
+        theirs, report = load(name, config=read, dtype="auto", output_loading_info=True, **trust)
     except Exception as error:  # each file format has errors of its own
         raise UserError(f"the weights of {name} cannot be read ({first_line(error)}): download them again") from error
     if odd := sorted(map(str, [*report["missing_keys"], *report["unexpected_keys"]])):
@@ -55,8 +58,6 @@ def read_pretrained(
         raise UserError(
             f"the tokenizer of {name} has {len(tokenizer):,} tokens, and its model only {read.vocab_size:,}"
         )
-    with torch.device("meta"):
-        names = build_model(config, attention, read.vocab_size, trust_code=trust_code).state_dict()
     state = {key: state[f"decoder.{key}" if family == "skimlm" else families.their_name(key)] for key in names}
     # transformers leaves the two apart if the file holds different ones, whatever the config says.
     tied = config.tie_embeddings and torch.equal(state["head.weight"], state["embedding.weight"])

@@ -4,15 +4,17 @@ from importlib.util import find_spec
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
 from skimlm.errors import UserError
 from skimlm.model.build import build_model
 from skimlm.model.cache import Cache
 from skimlm.model.config import ModelConfig
 
+IGNORED = -100  # as a label
 # What a collator may pass beside `position_ids`, to say the same.
 SAID_BY_POSITIONS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 
@@ -56,7 +58,8 @@ class SkimlmForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
     _is_stateful = True  # windows and tails cannot be rolled back, as assisted generation would
     _tied_weights_keys = {"decoder.head.weight": "decoder.embedding.weight"}  # noqa: RUF012
 
-    def __init__(self, config: SkimlmConfig) -> None:
+    def __init__(self, config: SkimlmConfig, trust_code: bool = False) -> None:
+        """`trust_code` is the caller's to give, and never the config's, which may be a stranger's."""
         if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 26):
             raise UserError("sparse exports need transformers 5.26 or later, which renamed the cache: upgrade it")
         if find_spec("peft"):
@@ -64,7 +67,9 @@ class SkimlmForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
 
             TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING["skimlm"] = ["q.proj", "v.proj"]  # as for Llama
         super().__init__(config)
-        self.decoder = build_model(config.decoder_shape(), config.attention or {}, config.vocab_size)
+        self.decoder = build_model(
+            config.decoder_shape(), config.attention or {}, config.vocab_size, trust_code=trust_code
+        )
         self.post_init()
 
     def _init_weights(self, module: torch.nn.Module) -> None:
@@ -110,7 +115,7 @@ class SkimlmForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
         num_items_in_batch: Tensor | int | None = None,
         shift_labels: Tensor | None = None,
         **others: Any,
-    ) -> CausalLMOutputWithPast:
+    ) -> MoeCausalLMOutputWithPast:  # the one with an `aux_loss`
         # transformers has renamed arguments before, so one that we would ignore is an error.
         ignored = [name for name, value in others.items() if value is not None and value is not False]
         if ignored := [name for name in ignored if position_ids is None or name not in SAID_BY_POSITIONS]:
@@ -119,16 +124,23 @@ class SkimlmForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
             input_ids = inputs_embeds.new_zeros(inputs_embeds.shape[:2], dtype=torch.long)
         if input_ids is None:
             raise UserError("pass input_ids or inputs_embeds")
-        if cache is None and use_cache and not (self.training and self.decoder.recompute):
-            cache = GenerationCache(self.decoder.new_cache())
         boundaries = _boundaries(input_ids, attention_mask, position_ids)
-        hidden = self.decoder.hidden_states(
-            input_ids, boundaries=boundaries, cache=cache.inner if cache else None, embeddings=inputs_embeds
-        )
+        inputs: dict[str, Any] = dict(boundaries=boundaries, embeddings=inputs_embeds)
+        added: Any = None
+        if self.training and labels is not None and cache is None:
+            targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED) if shift_labels is None else shift_labels
+            counts = (targets != IGNORED).float()
+            weights = counts / (counts.sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch)
+            hidden, added = self.decoder.training_pass(input_ids, weights, **inputs)
+        else:
+            if cache is None and use_cache and not (self.training and self.decoder.recompute):
+                cache = GenerationCache(self.decoder.new_cache())
+            hidden = self.decoder.hidden_states(input_ids, cache=cache.inner if cache else None, **inputs)
         logits: Any = self.decoder.head(hidden[:, -logits_to_keep:])
         counted = dict(num_items_in_batch=num_items_in_batch, shift_labels=shift_labels)
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **counted)
-        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cast(Any, cache))
+        loss = loss if added is None else loss + added
+        return MoeCausalLMOutputWithPast(loss=loss, aux_loss=added, logits=logits, cache=cast(Any, cache))
 
 
 def _boundaries(ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> Tensor | None:

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from skimlm.conf import attention_settings
 from skimlm.data import formats
 from skimlm.data.config import DataConfig, Source
 from skimlm.data.conversation import Conversation
@@ -30,6 +31,7 @@ from skimlm.system.paths import write_text
 from skimlm.system.run_files import is_run_output
 
 RELEASED_DATA_RULES = 1
+SELECTOR_SETTINGS = "selector_loss", "selector_queries"  # of NSA, which that release lacked
 SHARE = 20  # one part in this many is held out, and the choice is made among this many times the wanted size
 STRETCH = 4  # a whole document may be this many times the wanted size, if there are no smaller ones
 POOL_LIMIT = 1 << 28  # characters read in search of enough documents to choose from
@@ -38,6 +40,22 @@ POOL_LIMIT = 1 << 28  # characters read in search of enough documents to choose 
 def upgrade_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
     """From format version 1."""
     return content | {"data_rules": RELEASED_DATA_RULES, "earlier_budgets": [], "origin": {}}
+
+
+def keeping_no_selector_loss(saved: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    """Its NSA had no selector loss. Where `wanted` only names today's defaults for that, its runs go on without."""
+    tiny, paper = (attention_settings("nsa", sizes) for sizes in ("tiny", "paper"))
+
+    def as_saved(old: Any, new: Any) -> Any:
+        if not (old and new) or old["_target_"] != tiny["_target_"] or "selector_loss" in old:
+            return new
+        unasked = [key for key in SELECTOR_SETTINGS if new.get(key) in (0, tiny[key], paper[key])]
+        return {key: x for key, x in new.items() if key not in unasked}
+
+    kept = dict(as_saved(saved, wanted))
+    if len(saved.get("pattern", [])) == len(wanted.get("pattern", [])) > 0:
+        kept["pattern"] = list(map(as_saved, saved["pattern"], wanted["pattern"]))
+    return kept
 
 
 class ReleasedTokenizer(Tokenizer):

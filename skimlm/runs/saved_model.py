@@ -116,7 +116,7 @@ class SavedModel:
         """The model that a command's `convert=` and `attention.*` ask for, and its attention's settings."""
         if convert is None:
             return self.build(backend, changes), {**self.attention, **changes}
-        settings = {**attention_settings(convert, self.block_sizes), **changes}
+        settings = attention_settings(convert, self.block_sizes, changes)
         return self.converted(self.config, settings, backend)[0], settings
 
     def _fresh(self, config: ModelConfig, attention: Mapping[str, Any], backend: Backend, seed: int = 0) -> Decoder:

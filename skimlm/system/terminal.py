@@ -79,7 +79,7 @@ def duration(seconds: float) -> str:
 
 def command_line(script: str, **settings: object) -> str:
     """A command in the form that this process was started in: installed, or from a checkout."""
-    path = Path(__file__).parents[1] / ("train.py" if script == "train" else f"scripts/{script}.py")
+    path = Path(__file__).parents[2] / ("train.py" if script == "train" else f"scripts/{script}.py")
     from_checkout = sys.argv[0].endswith(".py") and path.with_name("train.py").exists()
     program = (
         f"python {shlex.quote(min(str(path), os.path.relpath(path), key=len))}" if from_checkout else f"skimlm-{script}"

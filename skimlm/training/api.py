@@ -8,6 +8,7 @@ from pathlib import Path
 
 import skimlm
 from skimlm.cli.command import as_override, composed
+from skimlm.cli.user_configs import user_configs
 from skimlm.errors import UserError
 from skimlm.runs.folder import RunFolder
 from skimlm.training.launch import PATHS, Launch, make_plan
@@ -17,6 +18,11 @@ from skimlm.training.stopping import OUT_OF_TIME, stop_signals
 
 
 def train_here(arguments: list[str]) -> RunFolder:
+    with user_configs(arguments) as others:
+        return _train(others)
+
+
+def _train(arguments: list[str]) -> RunFolder:
     with composed("train", arguments, PATHS) as (settings, overrides):
         launch = Launch.take_from(settings)
         plan = make_plan(launch, settings, overrides)

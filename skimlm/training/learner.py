@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 import torch
 from lightning.fabric import Fabric
-from torch import Tensor, nn
+from torch import nn
 
 from skimlm.data.batches import Batch, TrainingBatches
 from skimlm.data.rows import Row
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.model.decoder import Decoder
-from skimlm.model.loss import training_loss
+from skimlm.model.loss import Losses, training_loss
 from skimlm.system.hardware import autocast
 from skimlm.training import sharding
 from skimlm.training.config import RunConfig
@@ -27,7 +27,7 @@ class Loss(nn.Module):
         self.model = model
         self.placement = placement
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> Losses:
         with autocast(self.placement.device, self.placement.dtype):
             return training_loss(self.model, *batch, compiled=self.placement.compile)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from skimlm.data.batches import Batch, TrainingBatches
+from skimlm.model.loss import Losses
 from skimlm.training import validation
 from skimlm.training.learner import Learner
 from skimlm.training.metrics import Metrics
@@ -23,10 +24,10 @@ def fit(run: RunState, all_batches: TrainingBatches, metrics: Metrics, stop: Sto
     batches = _this_ranks_share(run, all_batches)
     fabric.call("on_train_start", run=run)
     while run.step < config.trainer.max_steps and not stop.exit_code:
-        loss, norm = train_step(run.learner, batches, run.step, run.learner.placement.accumulation)
+        losses, norm = train_step(run.learner, batches, run.step, run.learner.placement.accumulation)
         run.step += 1
-        fabric.call("on_step_end", run=run, loss=loss)
-        time_to_log = metrics.note_step(loss, norm)
+        fabric.call("on_step_end", run=run, loss=losses.text)
+        time_to_log = metrics.note_step(losses, norm)
 
         last = run.step == config.trainer.max_steps
         stopping = not last and stop.agree()
@@ -54,25 +55,30 @@ def fit(run: RunState, all_batches: TrainingBatches, metrics: Metrics, stop: Sto
     fabric.call("on_train_end", run=run)
 
 
-def train_step(learner: Learner, batches: Iterator[Batch], step: int, passes: int) -> tuple[Tensor, Tensor]:
-    """One update from the next `passes` micro-batches. Returns the loss, and the gradients' norm before clipping."""
+def train_step(learner: Learner, batches: Iterator[Batch], step: int, passes: int) -> tuple[Losses, Tensor]:
+    """One update from the next `passes` micro-batches. Returns the losses, and the gradients' norm before clipping."""
     fabric = learner.fabric
     config = learner.config
-    losses = []
+    parts = []
     for index in range(passes):
         batch = next(batches).to(fabric.device)
         # Dropout then repeats after a resume, with no generator state to save.
         torch.manual_seed(zlib.crc32(str((config.seed, step, index, fabric.global_rank)).encode()))
         # Sharded gradients are reduced in every pass, or each device would hold them whole.
         with fabric.no_backward_sync(learner.loss, enabled=index + 1 < passes and not learner.placement.sharded):
-            loss = learner.loss(batch)
-            fabric.backward(loss * fabric.world_size)  # a step's weights sum to 1, and the ranks take a mean
-        losses.append(loss.detach())
-    loss = fabric.strategy.all_reduce(torch.stack(losses).sum(), reduce_op="sum")
+            part = learner.loss(batch)
+            fabric.backward(part.total * fabric.world_size)  # a step's weights sum to 1, and the ranks take a mean
+        parts.append([x if x is None else x.detach() for x in part])
+
+    def over_the_step(values: tuple[Tensor, ...]) -> Tensor:
+        return fabric.strategy.all_reduce(torch.stack(values).sum(), reduce_op="sum")
+
+    text, attention = zip(*parts, strict=True)
+    losses = Losses(over_the_step(text), None if part.attention is None else over_the_step(attention))
     norm = learner.optimizer.clip()
     lr = learning_rate(config.optimizer, step + 1, config.trainer.max_steps)
-    learner.optimizer.update(lr, skip=~(loss + norm).isfinite())
-    return loss, norm
+    learner.optimizer.update(lr, skip=~(losses.total + norm).isfinite())
+    return losses, norm
 
 
 def _this_ranks_share(run: RunState, batches: TrainingBatches) -> Iterator[Batch]:

@@ -4,12 +4,14 @@ import math
 import re
 import sys
 import time
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from skimlm.errors import UserError
 from skimlm.model.flops import training_flops_per_token
+from skimlm.model.loss import Losses
 from skimlm.runs.folder import Row
 from skimlm.runs.tracking import Tracker
 from skimlm.system.hardware import device_name, peak_flops, peak_memory
@@ -19,6 +21,20 @@ from skimlm.training.state import RunState
 
 GPU_ROWS_AT_A_TIME = 10  # reading a loss waits for the device
 MAX_NONFINITE_STEPS = 10
+
+
+def _held_mass(row: Row) -> str | None:
+    """The mean over the layers that choose blocks."""
+    picked, best, random = (
+        [x for key, x in row.items() if re.fullmatch(rf"selection/layer_\d+/{name}", key)]
+        for name in ("picked", "best", "random")
+    )
+    if not picked:
+        return None
+    return (
+        f"  the picked blocks hold {fmean(picked):.2f} of dense attention's mass; "
+        f"the best would hold {fmean(best):.2f}, and random ones {fmean(random):.2f}"
+    )
 
 
 class Metrics:
@@ -55,9 +71,9 @@ class Metrics:
         """Speed counts training alone, without validation and saving."""
         self._since = time.perf_counter()
 
-    def note_step(self, loss: Tensor, norm: Tensor) -> bool:
+    def note_step(self, losses: Losses, norm: Tensor) -> bool:
         """Returns whether it is time to `collect`."""
-        self._pending.append((self.run.step, torch.stack([loss, norm])))
+        self._pending.append((self.run.step, torch.stack([norm, *(x for x in losses if x is not None)])))
         return self.device.type != "cuda" or len(self._pending) >= GPU_ROWS_AT_A_TIME
 
     def collect(self) -> list[Row]:
@@ -66,14 +82,15 @@ class Metrics:
         tokens = config.step_tokens
         seconds = (time.perf_counter() - self._since) / len(values)
         rows = []
-        for (step, _), (loss, norm) in zip(self._pending, values, strict=True):
+        for (step, _), (norm, loss, *added) in zip(self._pending, values, strict=True):
             self._seconds += seconds
-            self.nonfinite_steps = 0 if math.isfinite(loss + norm) else self.nonfinite_steps + 1
+            self.nonfinite_steps = 0 if math.isfinite(loss + norm + sum(added)) else self.nonfinite_steps + 1
             if self.nonfinite_steps:
                 self.say(f"step {step}: the loss is {loss:.4g} and the gradient norm {norm:.4g}, so it was skipped")
             rows.append({
                 "step": step,
                 "train/loss": loss,
+                **({"train/attention_loss": added[0]} if added else {}),
                 "lr": learning_rate(config.optimizer, step, config.trainer.max_steps),
                 "grad_norm": norm,
                 "tokens": step * tokens,
@@ -103,6 +120,8 @@ class Metrics:
             bits = f", {last['val/bits_per_byte']:.3f} bits per byte" if last["val/bits_per_byte"] else ""
             by_source = by_source and f"; by source {by_source}"
             self.say(f"step {last['step']}: validation loss {last['val/loss']:.4f}{bits}{by_source}")
+            if held := _held_mass(last):
+                self.say(held)
         if self.nonfinite_steps >= MAX_NONFINITE_STEPS:
             raise self.diverged()
 

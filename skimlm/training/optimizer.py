@@ -1,10 +1,12 @@
 """AdamW or Muon, and the learning rate as a pure function of the step."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from skimlm.model.decoder import Decoder
 from skimlm.training import sharding
@@ -24,6 +26,15 @@ def learning_rate(config: OptimizerConfig, step: int, total: int) -> float:
     return config.lr * (config.final_lr_fraction + (1 - config.final_lr_fraction) * left)
 
 
+class _ProductsInFloat32(TorchFunctionMode):
+    """Muon multiplies in bfloat16, which a CPU without AVX-512 does some twenty times more slowly."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.matmul, torch.addmm):
+            return func(*(x.float() for x in args), **kwargs or {}).to(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
 class Optimizer:
     """AdamW, and perhaps Muon for the layers' matrices."""
 
@@ -41,6 +52,7 @@ class Optimizer:
         shared: dict[str, Any] = dict(lr=config.lr, weight_decay=config.weight_decay)
         self.adamw = torch.optim.AdamW(groups, betas=config.betas, fused=True, **shared)
         self.muon = None
+        self.lacks_bfloat16 = model.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() != "AVX512"
         if config.name == "muon":
             self.muon = torch.optim.Muon(matrices, momentum=config.momentum, adjust_lr_fn="match_rms_adamw", **shared)
             self.muon.state = self.adamw.state
@@ -61,7 +73,8 @@ class Optimizer:
             for group in part.param_groups:
                 group["lr"] = lr
             if part is self.adamw or not skip:
-                part.step()
+                with _ProductsInFloat32() if self.lacks_bfloat16 else nullcontext():
+                    part.step()
             part.zero_grad()
 
     def named_state(self) -> dict[str, dict[str, Tensor]]:

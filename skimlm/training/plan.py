@@ -12,8 +12,9 @@ from typing import Any, BinaryIO, Self
 from skimlm.errors import UserError
 from skimlm.runs.checkpoint import Checkpoint
 from skimlm.runs.folder import RunFolder, find_checkpoint
+from skimlm.runs.migration import SELECTOR_SETTINGS, keeping_no_selector_loss
 from skimlm.runs.saved_model import SavedModel
-from skimlm.settings import assign, differences, flatten
+from skimlm.settings import assign, differences
 from skimlm.system import run_files
 from skimlm.system.paths import check_destination, is_writable, unused
 from skimlm.training.config import RunConfig
@@ -110,13 +111,12 @@ def plan_resume(source: Path, overrides: Mapping[str, Any], run_dir: Path | None
 
 def _overridden(config: RunConfig, overrides: Mapping[str, Any]) -> RunConfig:
     settings = config.plain()
-    saved = flatten(settings)
     for key, value in overrides.items():
-        if key.startswith(FIXED_ON_RESUME) and saved.get(key) != value:
-            raise UserError(
-                f"{key} cannot change on resume, from {saved.get(key)} to {value}: drop it, or use init_from="
-            )
         assign(settings, key, value)
+    settings["attention"] = keeping_no_selector_loss(config.attention, settings["attention"])
+    for key, (old, new) in differences(config.plain(), settings).items():
+        if key.startswith(FIXED_ON_RESUME):
+            raise UserError(f"{key} cannot change on resume, from {old} to {new}: drop it, or use init_from=")
     return RunConfig.parse(settings)
 
 
@@ -143,6 +143,9 @@ def _enter(config: RunConfig, path: Path) -> Plan:
         check_destination(path, "run_dir", run_files.RESULTS if is_first_process() else ())
         return Plan(config, folder)
     earlier = RunConfig.parse(folder.read_config()).plain()
+    if not folder.failed_at_start():
+        attention = keeping_no_selector_loss(earlier["attention"], config.attention)
+        config = config.model_copy(update={"attention": attention})
     changed = [item for item in differences(earlier, config.plain()).items() if not _is_grid(item[0])]
     if changed and not folder.failed_at_start():
         key, (old, new) = changed[0]
@@ -168,7 +171,10 @@ def _chosen_folder() -> Path | None:
 def _default_folder(config: RunConfig) -> Path:
     if job := os.environ.get("SLURM_JOB_ID"):
         # A requeued job keeps its id, and so finds its own run and no other job's.
-        settings = config.model_dump_json(exclude={"trainer": {"callbacks", "loggers"}})
-        digest = hashlib.sha256(settings.encode()).hexdigest()[:6]
-        return Path("runs", f"{config.attention_name}-job{job}-{digest}")
+        def folder(*left_out: str) -> Path:
+            exclude: Any = {"trainer": {"callbacks", "loggers"}, "attention": set(left_out)}
+            digest = hashlib.sha256(config.model_dump_json(exclude=exclude).encode()).hexdigest()[:6]
+            return Path("runs", f"{config.attention_name}-job{job}-{digest}")
+
+        return released if (released := folder(*SELECTOR_SETTINGS)).exists() else folder()
     return unused(Path("runs", f"{config.attention_name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))

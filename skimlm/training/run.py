@@ -12,7 +12,6 @@ from skimlm.model.flops import parameters_in_use, training_flops_per_token
 from skimlm.runs.tracking import Tracker
 from skimlm.system.hardware import provenance, reset_peak_memory
 from skimlm.system.paths import write_text
-from skimlm.system.terminal import command_line
 from skimlm.training import dry_run, ranks, summary, validation
 from skimlm.training.learner import Learner
 from skimlm.training.loop import fit
@@ -35,7 +34,8 @@ def train(plan: Plan, trust_code: bool = False, only_dry_run: bool = False) -> i
     if plan.first_step == config.trainer.max_steps:
         dropped = is_first_process() and not only_dry_run and plan.drop_extension()
         outcome = "its unsaved extension was dropped" if dropped else "nothing was changed"
-        more = command_line("train", resume=plan.folder.path, **{"trainer.max_steps": 2 * plan.first_step})
+        longer = {"trainer.max_steps": 2 * plan.first_step}
+        more = summary.next_command("train", trust_code, resume=plan.folder.path, **longer)
         print(f"This run has finished its {plan.first_step:,} steps, so {outcome}. To go on: {more}")
         return 0
 

@@ -18,6 +18,7 @@ def shard(loss: Any, mesh: Any) -> Any:
     # The embedding and the head share the root's group, so they stay tied, and stay whole until the loss is taken.
     fully_shard(model, mesh=mesh["data_parallel"], reshard_after_forward=False)
     register_fsdp_forward_method(model, "hidden_states")
+    register_fsdp_forward_method(model, "training_pass")
     return loss
 
 

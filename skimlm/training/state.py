@@ -27,7 +27,7 @@ class RunState:
         return self.learner.fabric.is_global_zero
 
     def save(self, validation_losses: Mapping[int, float]) -> bool:
-        """Every rank must call this, to give its shards. Returns false, and saves nothing, if a weight is not finite."""
+        """Every rank must call this, to give its shards. Saves nothing and returns false if a weight is not finite."""
         model = self.learner.model
         weights = sharding.gathered(model.state_dict(keep_vars=True), self.is_first_rank)
         states = self.learner.optimizer.named_state()

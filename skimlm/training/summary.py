@@ -31,6 +31,7 @@ def setup(config: RunConfig, model: Decoder, placement: Placement) -> list[tuple
     return [
         ("model", f"{parameter_count(model):,} parameters, {config.model.layers} layers of width {config.model.dim}"),
         ("attention", f"{config.attention_name} {settings}"),
+        *(("note", note) for note in dict.fromkeys(x.note for x in model.attentions() if x.note)),
         ("work", f"{ratio:.2f} of dense attention's query-key pairs at {config.data.seq_len:,} tokens{hint}"),
         ("back end", describe_backend(config.backend, placement.device) + (", compiled" if placement.compile else "")),
         ("device", f"{devices}{device_name(placement.device)}, {str(placement.dtype).removeprefix('torch.')}"),

@@ -9,7 +9,7 @@ from statistics import fmean
 import torch
 
 from skimlm.data.batches import Batch, validation_batches
-from skimlm.evaluation.loss import mean_gates, validation_metrics, validation_sums
+from skimlm.evaluation.loss import attention_metrics, validation_metrics, validation_sums
 from skimlm.evaluation.needle.cell import MEASURES
 from skimlm.evaluation.needle.report import publish
 from skimlm.evaluation.needle.scoring import NeedleTest
@@ -32,7 +32,7 @@ def validate(run: RunState) -> Row:
             mine.append(
                 validation_sums(learner.model, share, run.config.data.seq_len, run.mixture.tokenizer.framing_ids)
             )
-        gates = mean_gates(learner.model, next(batches(parts[0].rows)))
+        inside = attention_metrics(learner.model, next(batches(parts[0].rows)))
     sums = learner.fabric.strategy.all_reduce(torch.stack(mine), reduce_op="sum").cpu()
 
     # Each source counts by its weight in the mix, however much validation text it could spare.
@@ -47,7 +47,7 @@ def validate(run: RunState) -> Row:
     row = validation_metrics(weighted, text_bytes)
     for index, part in enumerate(parts if len(parts) > 1 else []):
         row |= validation_metrics(sums[index], part.text_bytes, f"val/source_{index}")
-    return row | gates
+    return row | inside
 
 
 def _share(batches: Iterator[Batch], rank: int, ranks: int) -> Iterator[Batch]:

@@ -1,6 +1,6 @@
-"""The second of a decoding step's two launches. The first is `band_forward`, with the keys split among programs.
+"""Decoding. A program serves one group of one token.
 
-A program serves one group of one token.
+For a band and for NSA, this is the second launch. The first is `band_forward`, with the keys split among programs.
 """
 
 import triton
@@ -38,6 +38,40 @@ def _attend_band(q, K, V, Positions, Starts, b, t, h, T, S, SHAPE: tl.constexpr,
     return attend_columns(out, top, mass, q, K, V, key_row, first, stop, low, high, None, None, SHAPE, N)
 
 
+@triton.jit
+def _attend_far(
+    out, top, mass, q, K, V, Far, key_row, key_count, S, SIZE: tl.constexpr, SHAPE: tl.constexpr, N: tl.constexpr
+):
+    """Absorb the first `key_count` keys of the blocks whose first columns `Far` lists. A column of -1 is no block."""
+    for begin in range(0, key_count, N):
+        at = begin + tl.arange(0, N)
+        first = tl.load(Far + at // SIZE, mask=at < key_count, other=-1).to(tl.int32)
+        k, v = load_keys(K, V, key_row, tl.where(first < 0, S, first + at % SIZE), S, SHAPE)
+        products = tl.where(first[None, :] < 0, float("-inf"), tl.dot(q, k.T, input_precision=SHAPE.precision))
+        out, top, mass = softmax.absorb(out, top, mass, products, v, SHAPE)
+    return out, top, mass
+
+
+@kernel
+def block_decode(
+    Q, K, V, Far, Positions, Starts, Out, T, S,
+    SHAPE: tl.constexpr, PICKS: tl.constexpr, NEAR: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0) // PICKS.pickers
+    h = tl.program_id(0) % PICKS.pickers // (PICKS.pickers // SHAPE.KH)
+    b = token // T
+    rows = tl.program_id(0) * SHAPE.G + tl.arange(0, M)
+    live = tl.arange(0, M) < SHAPE.G
+    q = load_rows(Q, rows, live, SHAPE.D)
+    out, top, mass = _attend_band(q, K, V, Positions, Starts, b, token % T, h, T, S, SHAPE, NEAR, N)
+    Far += tl.program_id(0) * PICKS.slots
+    key_row = b * S * SHAPE.KH + h
+    key_count = PICKS.slots * PICKS.block_size
+    out, top, mass = _attend_far(out, top, mass, q, K, V, Far, key_row, key_count, S, PICKS.block_size, SHAPE, N)
+    out, _ = softmax.finish(out, top, mass)
+    store_rows(Out, rows, live, SHAPE.E, out)
+
+
 @kernel
 def nsa_decode(
     Q, KSelected, VSelected, KWindow, VWindow, Gates, Positions, Starts, Parts, PartLse, Products, Picks, Out,
@@ -55,7 +89,7 @@ def nsa_decode(
     last = selection.candidates_end(tl.load(Positions + token).to(tl.int32), BLOCKS)
 
     heads, _, _, lse = _merge_splits(Parts, PartLse, padded(SHAPE.G, 1), SPLITS, SHAPE)
-    best = selection.no_picks(1, BLOCKS)
+    best = selection.no_picks(1, COUNT, TAKEN=1)
     for begin in range(1, last, M):
         j = begin + tl.arange(0, M)[:, None]
         scores = tl.zeros((M, 1), tl.float32)
@@ -78,13 +112,11 @@ def nsa_decode(
     rows, live, compressed, _ = _merge_splits(Parts, PartLse, padded(SHAPE.G), SPLITS, SHAPE)
     q = load_rows(Q, rows, live, SHAPE.D)
     out, top, mass = _attend_band(q, KSelected, VSelected, Positions, Starts, b, t, h, T, S, SHAPE, NEAR, N)
-    for far in range(0, tl.where(last > 0, COUNT * BLOCKS.select_block, 0), N):
-        at = far + tl.arange(0, N)
-        is_key = at < COUNT * BLOCKS.select_block
-        columns = tl.load(Picks + at // BLOCKS.select_block, mask=is_key, other=S) + at % BLOCKS.select_block
-        k, v = load_keys(KSelected, VSelected, b * S * SHAPE.KH + h, columns, S, SHAPE)
-        far_products = tl.where(is_key[None, :], tl.dot(q, k.T, input_precision=SHAPE.precision), float("-inf"))
-        out, top, mass = softmax.absorb(out, top, mass, far_products, v, SHAPE)
+    key_row = b * S * SHAPE.KH + h
+    key_count = tl.where(last > 0, COUNT * BLOCKS.select_block, 0)
+    out, top, mass = _attend_far(
+        out, top, mass, q, KSelected, VSelected, Picks, key_row, key_count, S, BLOCKS.select_block, SHAPE, N
+    )
     selected, _ = softmax.finish(out, top, mass)
     out, top, mass = _attend_band(q, KWindow, VWindow, Positions, Starts, b, t, h, T, window_keys, SHAPE, WINDOW, N)
     window, _ = softmax.finish(out, top, mass)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from skimlm.errors import UserError
-from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys
+from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys, Picks, Ranking
 from skimlm.model.ops.kernels import launch
 from skimlm.model.ops.reference.chunks import needs_gradient
 
@@ -23,6 +23,19 @@ def band_attention(q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout) 
         return _band_decode(q, k, v, *_places(layout), list(band))
     out, _ = _band(q, k, v, *_places(layout), list(band))
     return out
+
+
+def block_attention(q: Tensor, k: Tensor, v: Tensor, far: Tensor, block_size: int, layout: Layout) -> Tensor:
+    q, k, v = _checked(q, k, v)
+    picks = [block_size, far.shape[3], far.shape[2]]
+    if _is_decoding(q, k, v):
+        return _block_decode(q, k, v, far.contiguous(), *_places(layout), picks)
+    out, *_ = _block(q, k, v, far.contiguous(), *_places(layout), picks)
+    return out
+
+
+def best_blocks(q: Tensor, k: Tensor, ranking: Ranking, layout: Layout) -> Tensor:
+    return _best_blocks(*_checked(q, k), *_places(layout), list(ranking))
 
 
 def nsa_attention(q: Tensor, keys: NsaKeys, gates: Tensor, blocks: Blocks, window: int, layout: Layout) -> Tensor:
@@ -41,7 +54,7 @@ def far_blocks(q: Tensor, k_cmp: Tensor, blocks: Blocks, layout: Layout) -> Tens
     far = layout.positions.new_empty(*q.shape[:2], k_cmp.shape[2], blocks.far_count)
     with torch.cuda.device_of(q):
         lse = launch.band_forward(q, k_cmp, k_cmp, blocks.compressed, layout).lse
-        for chunk in launch.chunks(q, k_cmp[:, :1].expand(-1, key_count, -1, -1), blocks):
+        for chunk in launch.chunks(q, k_cmp[:, :1].expand(-1, key_count, -1, -1), blocks.far_picks(k_cmp.shape[2])):
             here = Layout(layout.positions[chunk], layout.starts[chunk])
             owners = launch.pick_owners(q[chunk], k_cmp[chunk.rows], lse[chunk], blocks, here, key_count)
             far[chunk] = (owners % key_count - here.starts[..., None, None]) // blocks.select_block
@@ -106,6 +119,40 @@ def _band_decode(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, starts: Ten
         return launch.band_decode(q, k, v, Band(*band), Layout(positions, starts))
 
 
+@custom_op("skimlm::block", mutates_args=())
+def _block(
+    q: Tensor, k: Tensor, v: Tensor, far: Tensor, positions: Tensor, starts: Tensor, picks: list[int]
+) -> list[Tensor]:
+    with torch.cuda.device_of(q):
+        branch, picked = launch.block_forward(q, k, v, far, Picks(*picks), Layout(positions, starts))
+    return [branch.out, branch.lse, *picked]
+
+
+@custom_op("skimlm::block_backward", mutates_args=())
+def _block_backward(
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, starts: Tensor, out: Tensor, lse: Tensor,
+    owners: Tensor, order: Tensor, dout: Tensor, picks: list[int],
+) -> list[Tensor]:  # fmt: skip
+    branch = launch.Branch(k, v, Picks(*picks).near, out, lse)
+    picked = launch.SortedPicks(owners, order)
+    with torch.cuda.device_of(q):
+        return launch.block_backward(q, branch, Picks(*picks), picked, Layout(positions, starts), dout)
+
+
+@custom_op("skimlm::block_decode", mutates_args=())
+def _block_decode(
+    q: Tensor, k: Tensor, v: Tensor, far: Tensor, positions: Tensor, starts: Tensor, picks: list[int]
+) -> Tensor:
+    with torch.cuda.device_of(q):
+        return launch.block_decode(q, k, v, far, Picks(*picks), Layout(positions, starts))
+
+
+@custom_op("skimlm::best_blocks", mutates_args=())
+def _best_blocks(q: Tensor, k: Tensor, positions: Tensor, starts: Tensor, ranking: list[int]) -> Tensor:
+    with torch.cuda.device_of(q):
+        return launch.best_blocks(q, k, Ranking(*ranking), Layout(positions, starts))
+
+
 @custom_op("skimlm::nsa", mutates_args=())
 def _nsa(
     q: Tensor, kv: list[Tensor], gates: Tensor, positions: Tensor, starts: Tensor, blocks: list[int], window: int
@@ -140,15 +187,26 @@ def _(
     q: Tensor, kv: list[Tensor], gates: Tensor, positions: Tensor, starts: Tensor, blocks: list[int], window: int
 ) -> list[Tensor]:
     v = NsaKeys(*kv).v_slc
-    owners = q.new_empty(*q.shape[:2], v.shape[2], Blocks(*blocks).far_count, dtype=torch.int32)
     branches = [x for _ in range(3) for x in _like_results(q, v)]
-    return [_like_output(q, v), *branches, owners, torch.empty_like(owners, dtype=torch.int64)]
+    return [_like_output(q, v), *branches, *launch.SortedPicks.empty(q, Blocks(*blocks).far_picks(v.shape[2]))]
+
+
+@_block.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, far: Tensor, positions: Tensor, starts: Tensor, picks: list[int]) -> Any:
+    return [*_like_results(q, v), *launch.SortedPicks.empty(q, Picks(*picks))]
+
+
+@_best_blocks.register_fake
+def _(q: Tensor, k: Tensor, positions: Tensor, starts: Tensor, ranking: list[int]) -> Tensor:
+    return q.new_empty(*q.shape[:3], Ranking(*ranking).slots, dtype=torch.int64)
 
 
 _band.register_fake(lambda q, k, v, *_: _like_results(q, v))
 _band_decode.register_fake(lambda q, k, v, *_: _like_output(q, v))
+_block_decode.register_fake(lambda q, k, v, *_: _like_output(q, v))
 _nsa_decode.register_fake(lambda q, kv, *_: _like_output(q, NsaKeys(*kv).v_slc))
 _band_backward.register_fake(lambda q, k, v, *_: [torch.empty_like(x) for x in (q, k, v)])
+_block_backward.register_fake(lambda q, k, v, *_: [torch.empty_like(x) for x in (q, k, v)])
 _nsa_backward.register_fake(lambda q, kv, gates, *_: [torch.empty_like(x) for x in (q, *kv, gates)])
 
 
@@ -162,6 +220,17 @@ def _band_gradients(ctx: Any, dout: Tensor, _: Tensor | None) -> tuple[Tensor | 
     q, k, v, positions, starts, out, lse = ctx.saved_tensors
     dq, dk, dv = _band_backward(q, k, v, positions, starts, out, lse, dout.contiguous(), ctx.band)
     return dq, dk, dv, None, None, None
+
+
+def _save_block(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    q, k, v, _, positions, starts, ctx.picks = inputs
+    ctx.save_for_backward(q, k, v, positions, starts, *output)
+
+
+def _block_gradients(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+    dq, dk, dv = _block_backward(*ctx.saved_tensors, grads[0].contiguous(), ctx.picks)
+    return dq, dk, dv, None, None, None, None
 
 
 def _save_nsa(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -180,4 +249,5 @@ def _nsa_gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 
 
 _band.register_autograd(_band_gradients, setup_context=_save_band)
+_block.register_autograd(_block_gradients, setup_context=_save_block)
 _nsa.register_autograd(_nsa_gradients, setup_context=_save_nsa)

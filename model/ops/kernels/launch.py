@@ -1,15 +1,16 @@
 """Buffers and grids for the kernels. Nothing here waits for the device, and no shape depends on a tensor's values."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys
+from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys, Picks, Ranking
 from skimlm.model.ops.kernels import band as band_kernels
 from skimlm.model.ops.kernels import decode, far, selection
-from skimlm.model.ops.kernels.rows import Shape, padded
+from skimlm.model.ops.kernels.rows import NEVER, Shape, padded
 from skimlm.model.ops.kernels.tiles import LAUNCH_OPTIONS, tile_for
 
 CHUNK_BYTES = 512 << 20  # bounds the block scores and partial results that exist at once
@@ -36,8 +37,20 @@ class NsaSaved(NamedTuple):
     selected_lse: Tensor
     window_out: Tensor
     window_lse: Tensor
-    owners: Tensor  # of the far picks, sorted within each chunk
+    owners: Tensor
     order: Tensor
+
+
+class SortedPicks(NamedTuple):
+    """Far picks, `[B, T, pickers, slots]`, sorted by block within each chunk. `far.py` explains them."""
+
+    owners: Tensor
+    order: Tensor
+
+    @classmethod
+    def empty(cls, q: Tensor, picks: Picks) -> "SortedPicks":
+        owners = q.new_empty(*q.shape[:2], picks.pickers, picks.slots, dtype=torch.int32)
+        return cls(owners, torch.empty_like(owners, dtype=torch.int64))
 
 
 class Chunk(NamedTuple):
@@ -123,12 +136,12 @@ def band_key_gradients(
     return dk.to(dtype), dv.to(dtype)
 
 
-def chunks(q: Tensor, v: Tensor, blocks: Blocks) -> Iterator[Chunk]:
+def chunks(q: Tensor, v: Tensor, picks: Picks) -> Iterator[Chunk]:
     """Of about equal size."""
     B, T, H, _ = q.shape
     _, S, KH, E = v.shape
-    parts = blocks.far_count * cdiv(blocks.select_block, 64) * H * (E * q.element_size() + 4)
-    tokens = max(CHUNK_BYTES // (parts + KH * cdiv(S, blocks.select_block) * 4), 1)
+    parts = picks.slots * cdiv(picks.block_size, 64) * H * (E * q.element_size() + 4)
+    tokens = max(CHUNK_BYTES // (parts + KH * cdiv(S, picks.block_size) * 4), 1)
     rows = cdiv(B, cdiv(B, max(tokens // T, 1)))
     span = cdiv(T, cdiv(T, tokens))
     return (Chunk(slice(b, b + rows), slice(t, t + span)) for b in range(0, B, rows) for t in range(0, T, span))
@@ -158,54 +171,119 @@ def pick_owners(q: Tensor, k_cmp: Tensor, lse: Tensor, blocks: Blocks, layout: L
     return owners
 
 
+def best_blocks(q: Tensor, k: Tensor, ranking: Ranking, layout: Layout) -> Tensor:
+    B, T, H, _ = q.shape
+    shape = shape_of(q, k)
+    tile = tile_for("best_blocks", shape, q)
+    rows = min(tile.M, ranking.sparse_from * shape.G)
+    best = q.new_empty(B, T, H, ranking.slots, dtype=torch.int64)
+    selection.best_blocks[(cdiv(T * shape.G, rows) * B * shape.KH,)](
+        Q=q, K=k, Positions=layout.positions, Starts=layout.starts, Best=best,
+        B=B, T=T, S=k.shape[1], SHAPE=shape, RANKING=ranking, ROWS=rows, **tile.options(),
+    )  # fmt: skip
+    return best
+
+
+def _picking_shape(q: Tensor, v: Tensor, picks: Picks) -> Shape:
+    return shape_of(q, v)._replace(G=q.shape[2] // picks.pickers)
+
+
 def _far_launch(
-    kernel: str, q: Tensor, v: Tensor, owners: Tensor, blocks: Blocks
+    kernel: str, q: Tensor, v: Tensor, owners: Tensor, picks: Picks
 ) -> tuple[tuple[int, int], dict[str, Any]]:
     """The grid, and the sizes and constants, which the two far kernels share."""
-    shape = shape_of(q, v)
+    shape = _picking_shape(q, v, picks)
     pairs = padded(cdiv(SEGMENT_ROWS, shape.G))
     tile = tile_for(kernel, shape, q)
-    tile = tile._replace(N=min(tile.N, padded(blocks.select_block)))
-    sizes = dict(B=len(v), S=v.shape[1], pair_count=owners.numel(), SHAPE=shape, BLOCKS=blocks, PAIRS=pairs)
-    return (cdiv(owners.numel(), pairs), cdiv(blocks.select_block, tile.N)), sizes | tile.options()
+    tile = tile._replace(N=min(tile.N, padded(picks.block_size)))
+    sizes = dict(B=len(v), S=v.shape[1], pair_count=owners.numel(), SHAPE=shape, PICKS=picks, PAIRS=pairs)
+    return (cdiv(owners.numel(), pairs), cdiv(picks.block_size, tile.N)), sizes | tile.options()
+
+
+def _far_parts(
+    q: Tensor, near: Branch, owners: Tensor, picks: Picks, chunk: Chunk, into: SortedPicks, gaps: bool
+) -> tuple[tuple[int], dict[str, Any]]:
+    """Sorts one chunk's picks and attends to them. Returns the grid and arguments of a kernel that combines the parts.
+
+    With `gaps`, any slot may be unused.
+    """
+    torch.sort(owners.view(-1), stable=True, out=(into.owners[chunk].view(-1), into.order[chunk].view(-1)))
+    grid, sizes = _far_launch("far_forward", q, near.v[chunk.rows], owners, picks)
+    shape = sizes["SHAPE"]
+    pieces = grid[1]  # of each block
+    parts = q.new_empty(owners.numel() * pieces * shape.G, shape.E)
+    part_lse = _floats(q, len(parts))
+    if gaps:
+        part_lse.fill_(-math.inf)
+    far.far_forward[grid](
+        Q=q[chunk], K=near.k[chunk.rows], V=near.v[chunk.rows], Owners=into.owners[chunk], Order=into.order[chunk],
+        Parts=parts, PartLse=part_lse, **sizes,
+    )  # fmt: skip
+    height = max(1024 // padded(shape.E), 1)
+    lse = near.lse[chunk]
+    arguments = dict(Lse=lse, Parts=parts, PartLse=part_lse, SHAPE=shape, PARTS=picks.slots * pieces, M=height)
+    return (cdiv(lse.numel(), height),), arguments | LAUNCH_OPTIONS
+
+
+def _add_far_gradients(
+    q: Tensor, branch: Branch, picks: Picks, picked: SortedPicks, dout: Tensor, delta: Tensor,
+    dq: Tensor, dk: Tensor, dv: Tensor,
+) -> None:  # fmt: skip
+    for chunk in chunks(q, branch.v, picks):
+        grid, sizes = _far_launch("far_backward", q, branch.v[chunk.rows], picked.owners[chunk], picks)
+        far.far_backward[grid](
+            Q=q[chunk], K=branch.k[chunk.rows], V=branch.v[chunk.rows],
+            Owners=picked.owners[chunk], Order=picked.order[chunk], Lse=branch.lse[chunk], DOut=dout[chunk],
+            Delta=delta[chunk], DQ=dq[chunk], DK=dk[chunk.rows], DV=dv[chunk.rows], **sizes,
+        )  # fmt: skip
+
+
+def block_forward(
+    q: Tensor, k: Tensor, v: Tensor, columns: Tensor, picks: Picks, layout: Layout
+) -> tuple[Branch, SortedPicks]:
+    branch = band_forward(q, k, v, picks.near, layout)
+    picked = SortedPicks.empty(q, picks)
+    heads = torch.arange(picks.pickers, device=q.device)[:, None] // (picks.pickers // k.shape[2])
+    for chunk in chunks(q, v, picks):
+        here = columns[chunk]
+        rows = heads * len(here) + torch.arange(len(here), device=q.device)[:, None, None, None]
+        owners = torch.where(here < 0, NEVER.value, rows * k.shape[1] + here).int()
+        grid, parts = _far_parts(q, branch, owners, picks, chunk, picked, gaps=True)
+        far.combine_blocks[grid](Near=branch.out[chunk], row_count=branch.lse[chunk].numel(), **parts)
+        del parts  # or two chunks' worth would exist at once
+    return branch, picked
+
+
+def block_backward(
+    q: Tensor, branch: Branch, picks: Picks, picked: SortedPicks, layout: Layout, dout: Tensor
+) -> list[Tensor]:
+    dq = torch.empty_like(q, dtype=torch.float32)
+    statistics, delta = band_query_gradient(q, branch, layout, dout, dq)
+    dk, dv = band_key_gradients(q, branch, layout, dout, statistics, torch.float32)
+    _add_far_gradients(q, branch, picks, picked, dout, delta, dq, dk, dv)
+    return [x.to(q.dtype) for x in (dq, dk, dv)]
 
 
 def nsa_forward(
     q: Tensor, kv: NsaKeys, gates: Tensor, blocks: Blocks, window: int, layout: Layout
 ) -> tuple[Tensor, NsaSaved]:
-    shape = shape_of(q, kv.v_slc)
     compressed = band_forward(q, kv.k_cmp, kv.v_cmp, blocks.compressed, layout)
     selected = band_forward(q, kv.k_slc, kv.v_slc, blocks.near, layout)
     recent = band_forward(q, kv.k_win, kv.v_win, Band.window(window), layout)
     out = torch.empty_like(selected.out)
-    owners = q.new_empty(*q.shape[:2], shape.KH, blocks.far_count, dtype=torch.int32)
-    order = torch.empty_like(owners, dtype=torch.int64)
-    for chunk in chunks(q, kv.v_slc, blocks):
+    picks = blocks.far_picks(kv.v_slc.shape[2])
+    picked = SortedPicks.empty(q, picks)
+    for chunk in chunks(q, kv.v_slc, picks):
         here = Layout(layout.positions[chunk], layout.starts[chunk])
-        picked = pick_owners(q[chunk], kv.k_cmp[chunk.rows], compressed.lse[chunk], blocks, here, kv.k_slc.shape[1])
-        torch.sort(picked.view(-1), stable=True, out=(owners[chunk].view(-1), order[chunk].view(-1)))
-
-        grid, sizes = _far_launch("far_forward", q, kv.v_slc[chunk.rows], picked, blocks)
-        pieces = grid[1]  # of each block
-        parts = q.new_empty(picked.numel() * pieces * shape.G, shape.E)
-        part_lse = _floats(q, len(parts))
-        far.far_forward[grid](
-            Q=q[chunk], K=kv.k_slc[chunk.rows], V=kv.v_slc[chunk.rows], Owners=owners[chunk], Order=order[chunk],
-            Parts=parts, PartLse=part_lse, **sizes,
+        owners = pick_owners(q[chunk], kv.k_cmp[chunk.rows], compressed.lse[chunk], blocks, here, kv.k_slc.shape[1])
+        grid, parts = _far_parts(q, selected, owners, picks, chunk, picked, gaps=False)
+        far.combine_branches[grid](
+            Compressed=compressed.out[chunk], Selected=selected.out[chunk], Window=recent.out[chunk],
+            Gates=gates[chunk], Positions=here.positions, Out=out[chunk], T=here.positions.numel(), BLOCKS=blocks,
+            **parts,
         )  # fmt: skip
-
-        tokens = here.positions.numel()
-        height = max(1024 // padded(shape.E), 1)
-        far.combine_branches[(cdiv(tokens * q.shape[2], height),)](
-            Compressed=compressed.out[chunk], Selected=selected.out[chunk], Lse=selected.lse[chunk],
-            Window=recent.out[chunk], Parts=parts, PartLse=part_lse, Gates=gates[chunk], Positions=here.positions,
-            Out=out[chunk], T=tokens, SHAPE=shape, BLOCKS=blocks, PARTS=blocks.far_count * pieces, M=height,
-            **LAUNCH_OPTIONS,
-        )  # fmt: skip
-        del parts, part_lse  # or two chunks' worth would exist at once
-    return out, NsaSaved(
-        compressed.out, compressed.lse, selected.out, selected.lse, recent.out, recent.lse, owners, order
-    )
+        del parts  # or two chunks' worth would exist at once
+    return out, NsaSaved(compressed.out, compressed.lse, selected.out, selected.lse, recent.out, recent.lse, *picked)
 
 
 def nsa_backward(
@@ -231,13 +309,8 @@ def nsa_backward(
 
     dk_cmp, dv_cmp, _ = band_gradients(compressed, gate=0, earlier_dq=None, into=dq_sum, dtype=q.dtype)
     dk_slc, dv_slc, delta = band_gradients(selected, gate=1, earlier_dq=dq_sum, into=dq_sum, dtype=torch.float32)
-    for chunk in chunks(q, kv.v_slc, blocks):
-        grid, sizes = _far_launch("far_backward", q, kv.v_slc[chunk.rows], saved.owners[chunk], blocks)
-        far.far_backward[grid](
-            Q=q[chunk], K=kv.k_slc[chunk.rows], V=kv.v_slc[chunk.rows],
-            Owners=saved.owners[chunk], Order=saved.order[chunk], Lse=selected.lse[chunk], DOut=gated[chunk],
-            Delta=delta[chunk], DQ=dq_sum[chunk], DK=dk_slc[chunk.rows], DV=dv_slc[chunk.rows], **sizes,
-        )  # fmt: skip
+    picked = SortedPicks(saved.owners, saved.order)
+    _add_far_gradients(q, selected, blocks.far_picks(kv.v_slc.shape[2]), picked, gated, delta, dq_sum, dk_slc, dv_slc)
     dk_slc = dk_slc.to(q.dtype)
     dv_slc = dv_slc.to(q.dtype)
     dk_win, dv_win, _ = band_gradients(recent, gate=2, earlier_dq=dq_sum, into=dq, dtype=q.dtype)
@@ -270,6 +343,18 @@ def band_decode(q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout) -> 
     decode.band_decode[(B * T * shape.KH,)](
         Parts=parts, PartLse=part_lse, Out=out, SHAPE=shape, SPLITS=splits, **LAUNCH_OPTIONS
     )
+    return out
+
+
+def block_decode(q: Tensor, k: Tensor, v: Tensor, columns: Tensor, picks: Picks, layout: Layout) -> Tensor:
+    B, T, H, _ = q.shape
+    shape = _picking_shape(q, v, picks)
+    tile = tile_for("nsa_decode", shape, q)._replace(M=padded(shape.G))
+    out = q.new_empty(B, T, H, shape.E)
+    decode.block_decode[(B * T * picks.pickers,)](
+        Q=q, K=k, V=v, Far=columns, Positions=layout.positions, Starts=layout.starts, Out=out,
+        T=T, S=k.shape[1], SHAPE=shape, PICKS=picks, NEAR=picks.near, **tile.options(),
+    )  # fmt: skip
     return out
 
 

@@ -4,7 +4,7 @@ Tensors are contiguous. A *row* is one head of one token: row `(token * KH + kv_
 `column * KH + kv_head` of k, with tokens and columns counted through the whole batch. A tile packs the G heads of
 consecutive tokens, so it is full at any group size. Rows fit in 32 bits, and widen when they become addresses.
 
-The constant `SHAPE` is a `Shape`, `BAND` a `Band` and `BLOCKS` a `Blocks`. Scores are in base 2.
+The constant `SHAPE` is a `Shape`, `BAND` a `Band`, and so on. Scores are in base 2.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ NEVER = tl.constexpr(2**31 - 1)
 
 # Triton would compile again for lengths that are 1 or divisible by 16, and for slices that are not aligned.
 kernel = triton.jit(
-    do_not_specialize=["B", "T", "S", "C", "block_count", "pair_count", "run_length", "window_keys"],
+    do_not_specialize=["B", "T", "S", "C", "block_count", "pair_count", "row_count", "run_length", "window_keys"],
     do_not_specialize_on_alignment=["Positions", "Starts", "Gates", "DGates", "Lse", "Delta", "Owners", "Order"],
 )
 

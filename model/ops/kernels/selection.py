@@ -1,10 +1,10 @@
-"""NSA's choice of far blocks: their scores, then the best of them."""
+"""Choosing blocks: NSA's scores and the best of them, and the search of `best_blocks`."""
 
 import triton
 import triton.language as tl
 
 from skimlm.model.ops.geometry import Blocks
-from skimlm.model.ops.kernels.rows import LOG2E, NEVER, kernel, load_rows, locate, padded
+from skimlm.model.ops.kernels.rows import LOG2E, NEVER, kernel, load_rows, locate, padded, query_rows
 
 FILLER = tl.constexpr(2**63 - 1)
 
@@ -73,10 +73,10 @@ def block_scores(
 
 
 @triton.jit
-def no_picks(M: tl.constexpr, BLOCKS: tl.constexpr):
-    """A column of ranks for each of M queries. Block 0's slot and the padding hold a filler that nothing beats."""
-    slot = tl.arange(0, padded(BLOCKS.select_count - 2, 1))[:, None] + tl.zeros((1, M), tl.int64)
-    return tl.where((slot > 0) & (slot < BLOCKS.select_count - 2), -slot, FILLER)
+def no_picks(M: tl.constexpr, COUNT: tl.constexpr, TAKEN: tl.constexpr):
+    """A column of ranks for each of M queries. The first TAKEN and the padding hold a filler that nothing beats."""
+    slot = tl.arange(0, padded(COUNT, 1))[:, None] + tl.zeros((1, M), tl.int64)
+    return tl.where((slot >= TAKEN) & (slot < COUNT), -1 - slot, FILLER)
 
 
 @triton.jit
@@ -85,8 +85,9 @@ def keep_best(best, scores, j, is_candidate):
 
     A rank is a score's bits above the complement of its block, so ranks are unique and the lower block wins a tie.
     """
-    bits = (scores.to(tl.int32, bitcast=True) & NEVER).to(tl.int64)  # without its sign, a NaN is still a valid rank
-    ranks = tl.where(is_candidate, (bits << 32) | (j ^ NEVER).to(tl.int64), -FILLER)
+    bits = scores.to(tl.int32, bitcast=True)
+    rising = (bits ^ ((bits >> 31) & NEVER)).to(tl.int64) + 2**31  # in the order of the scores, and never negative
+    ranks = tl.where(is_candidate, (rising << 31) | (j ^ NEVER).to(tl.int64), -FILLER)
     top = tl.max(ranks, 0)
     worst = tl.min(best, 0)
     while tl.max((top > worst).to(tl.int32)) > 0:
@@ -114,7 +115,7 @@ def pick_blocks(
     last = candidates_end(tl.load(Positions + b * T + t, mask=t < T, other=0).to(tl.int32), BLOCKS)
     last = tl.minimum(last, block_count)
     Scores += (b * SHAPE.KH + h).to(tl.int64) * block_count * T
-    best = no_picks(M, BLOCKS)
+    best = no_picks(M, COUNT, TAKEN=1)
     for begin in range(1, tl.max(last), N):
         j = begin + tl.arange(0, N)[:, None]
         is_candidate = j < last[None, :]
@@ -126,3 +127,39 @@ def pick_blocks(
     tl.store(
         Owners + ((b * T + t[None, :]) * SHAPE.KH + h) * COUNT + slot, owners, mask=(t < T)[None, :] & (slot < COUNT)
     )
+
+
+@kernel
+def best_blocks(
+    Q, K, Positions, Starts, Best, B, T, S,
+    SHAPE: tl.constexpr, RANKING: tl.constexpr, ROWS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """A program keeps the best blocks of ROWS packed queries, so no score is stored.
+
+    ROWS is so small that only the first token's document can be long enough to have a choice.
+    """
+    PER_BLOCK: tl.constexpr = RANKING.block_size // RANKING.stride
+    tile, b, h = locate(B, SHAPE)
+    begin = (tl.cdiv(T * SHAPE.G, ROWS) - 1 - tile) * ROWS
+    packed = begin + tl.arange(0, M)
+    live = packed < tl.minimum(begin + ROWS, T * SHAPE.G)
+    rows = query_rows(packed, b, h, T, SHAPE)
+    q = load_rows(Q, rows, live, SHAPE.D)
+    own = tl.load(Positions + b * T + packed // SHAPE.G, mask=live, other=0).to(tl.int32) // RANKING.block_size
+    last = tl.max(tl.where(own > RANKING.slots, own, 0))
+    base = tl.load(Starts + b * T + begin // SHAPE.G).to(tl.int32) // RANKING.stride
+
+    best = no_picks(M, RANKING.slots, TAKEN=0)
+    for first in range(0, last, N):
+        j = first + tl.arange(0, N)
+        scores = tl.full((M, N), float("-inf"), tl.float32)
+        for inside in range(PER_BLOCK):  # one key of each block at a time, so that no tile needs a shuffle
+            key = base + j * PER_BLOCK + inside
+            k = load_rows(K, (b * S + key) * SHAPE.KH + h, (j < last) & (key < S), SHAPE.D)
+            scores = tl.maximum(scores, tl.dot(q, k.T, input_precision=SHAPE.precision))
+        best = keep_best(best, scores.T, j[:, None], j[:, None] < own[None, :])
+
+    slot = tl.arange(0, best.shape[0])[:, None]
+    picks = tl.where(own[None, :] > RANKING.slots, picked_blocks(best), tl.where(slot < own[None, :], slot, -1))
+    at = rows.to(tl.int64)[None, :] * RANKING.slots + slot
+    tl.store(Best + at, picks.to(tl.int64), mask=live[None, :] & (slot < RANKING.slots))

@@ -40,8 +40,10 @@ def attend_once(products, v, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def absorb_parts(out, top, mass, Parts, PartLse, rows, live, COUNT: tl.constexpr, SHAPE: tl.constexpr):
-    """Add finished partial results, laid out as `[groups, COUNT, G, E]`."""
+def absorb_parts(
+    out, top, mass, Parts, PartLse, rows, live, COUNT: tl.constexpr, SHAPE: tl.constexpr, GAPS: tl.constexpr = False
+):
+    """Add finished partial results, `[groups, COUNT, G, E]`. With GAPS, one whose log-sum-exp is -inf is missing."""
     STEP: tl.constexpr = min(COUNT, 8 if out.shape[0] * out.shape[1] <= 2048 else 2)
     first = rows // SHAPE.G * (COUNT * SHAPE.G) + rows % SHAPE.G
     for begin in range(0, COUNT, STEP):
@@ -52,8 +54,11 @@ def absorb_parts(out, top, mass, Parts, PartLse, rows, live, COUNT: tl.constexpr
         for i in tl.static_range(STEP):
             at = first + (begin + i) * SHAPE.G
             real = live & (begin + i < COUNT)
+            lse = tl.load(PartLse + at, mask=real, other=float("-inf"))
+            if GAPS:
+                real = lse != float("-inf")
             parts += (load_rows(Parts, at, real, SHAPE.E),)
-            lses += (tl.load(PartLse + at, mask=real, other=float("-inf")),)
+            lses += (lse,)
         for i in tl.static_range(STEP):
             new_top = tl.maximum(new_top, lses[i])
         keep = tl.exp2(top - new_top)

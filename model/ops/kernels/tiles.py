@@ -39,9 +39,10 @@ DEFAULTS = {
     "band_key_gradients": (Tile(32, 64, 4, 3), Tile(64, 64, 8, 2), Tile(32, 32, 8, 2), Tile(16, 16, 4, 1)),
     "block_scores": (Tile(128, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 32, 4, 2), Tile(32, 16, 4, 2)),
     "pick_blocks": (Tile(32, 32, 1, 1),) * 4,
+    "best_blocks": (Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 32, 4, 2), Tile(16, 16, 4, 2)),
     # A gather spends stages on its indices, so these two need five for two buffers of rows.
     "far_forward": (Tile(64, 64, 4, 5), Tile(64, 64, 4, 5), Tile(32, 32, 4, 2), Tile(16, 16, 4, 2)),
-    "far_backward": (Tile(32, 64, 4, 5), Tile(32, 64, 8, 5), Tile(16, 32, 8, 2), Tile(16, 16, 4, 1)),
+    "far_backward": (Tile(32, 64, 4, 5), Tile(32, 64, 8, 3), Tile(16, 32, 8, 2), Tile(16, 16, 4, 1)),
     "nsa_decode": (Tile(1024, 128, 8, 3), Tile(1024, 64, 8, 3), Tile(1024, 32, 8, 2), Tile(1024, 16, 8, 2)),
 }
 # For 16-bit inputs on Hopper, which has more shared memory, and whose fastest products need 64 rows.

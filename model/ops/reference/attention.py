@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys
+from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys, Picks
 from skimlm.model.ops.reference import decode
 from skimlm.model.ops.reference.chunks import LOG2E, Runs, band_tiles, far_chunks, needs_gradient, widen
 from skimlm.model.ops.reference.selection import far_blocks
@@ -19,6 +19,11 @@ from skimlm.model.ops.reference.selection import far_blocks
 
 def band_attention(q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout) -> Tensor:
     return _attention(q, k, v, *band.columns(layout, k.shape[1]), None, 0)
+
+
+def block_attention(q: Tensor, k: Tensor, v: Tensor, far: Tensor, block_size: int, layout: Layout) -> Tensor:
+    near = Picks(block_size, far.shape[3], far.shape[2]).near
+    return _attention(q, k, v, *near.columns(layout, k.shape[1]), far, block_size)
 
 
 def nsa_attention(q: Tensor, kv: NsaKeys, gates: Tensor, blocks: Blocks, window: int, layout: Layout) -> Tensor:
@@ -46,24 +51,24 @@ class _Attention(torch.autograd.Function):
         with torch.autocast(q.device.type, enabled=False):
             queries, keys, values = _prepare(q, k, v)
             out, lse = _band_forward(queries, keys, values, first, stop)
-            ctx.chunks = [] if far is None else list(far_chunks(far, k.shape[1], block, queries.shape[3]))
+            ctx.chunks = [] if far is None else list(far_chunks(far, k.shape[1:3], block, q.shape[2] // far.shape[2]))
             for groups, steps in ctx.chunks:
-                _far_forward([x.flatten(0, 2)[groups] for x in (queries, out, lse)], keys, values, steps)
-        ctx.save_for_backward(q, k, v, first, stop, out, lse)
+                _far_forward([_by_picker(x, far)[groups] for x in (queries, out, lse)], keys, values, steps)
+        ctx.save_for_backward(q, k, v, first, stop, far, out, lse)
         return out.flatten(2, 3).to(q.dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, first, stop, out, lse = ctx.saved_tensors
+        q, k, v, first, stop, far, out, lse = ctx.saved_tensors
         with torch.autocast(q.device.type, enabled=False):
             queries, keys, values = _prepare(q, k, v)
             dout = widen(dout).contiguous().view_as(out)
             by_query = queries, dout, lse, (dout * out).sum(-1, keepdim=True)
             dq, dk, dv = _band_backward(by_query, keys, values, first, stop)
             for groups, steps in ctx.chunks:
-                chunk = [x.flatten(0, 2)[groups] for x in by_query]
-                _far_backward(chunk, keys, values, dq.flatten(0, 2)[groups], dk, dv, steps)
+                chunk = [_by_picker(x, far)[groups] for x in by_query]
+                _far_backward(chunk, keys, values, _by_picker(dq, far)[groups], dk, dv, steps)
         dq = dq.flatten(2, 3).mul_(q.shape[3] ** -0.5)
         dk = dk.div_(LOG2E)
         return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), None, None, None, None
@@ -73,6 +78,11 @@ def _prepare(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Scaled queries as `[B, T, KH, G, D]`, keys and values."""
     queries = widen(q).contiguous().unflatten(2, (k.shape[2], -1)) * (q.shape[3] ** -0.5 * LOG2E)
     return queries, widen(k).contiguous(), widen(v).contiguous()
+
+
+def _by_picker(x: Tensor, far: Any) -> Tensor:
+    """A view with one matrix for each group of heads that picks together."""
+    return x.view(far.shape[:3].numel(), -1, x.shape[-1])
 
 
 def _scores(q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:

@@ -69,14 +69,16 @@ class Runs(NamedTuple):
         return self.first_keys + self.key_offsets
 
 
-def far_chunks(far: Tensor, key_count: int, block: int, group_size: int) -> Iterator[tuple[slice, list[Runs]]]:
-    """Chunks of the flattened `[B, T, KH]` groups, each with its picks sorted by block and cut into steps.
+def far_chunks(far: Tensor, key_shape: torch.Size, block: int, group_size: int) -> Iterator[tuple[slice, list[Runs]]]:
+    """Chunks of the flattened `[B, T, pickers]` groups, each with its picks sorted by block and cut into steps.
 
-    `far`, `[B, T, KH, n]`, holds the first column of each picked block, or -1.
+    `far`, `[B, T, pickers, n]`, holds the first column of each picked block, or -1. `key_shape` is `[S, KH]`.
     """
-    batch, tokens, kv_heads, count = far.shape
+    batch, tokens, pickers, count = far.shape
+    key_count, kv_heads = key_shape
     arange = lambda n: torch.arange(n, device=far.device)  # noqa: E731
-    first_keys = (arange(batch)[:, None, None, None] * key_count + far) * kv_heads + arange(kv_heads)[:, None]
+    heads = arange(pickers)[:, None] // (pickers // kv_heads)
+    first_keys = (arange(batch)[:, None, None, None] * key_count + far) * kv_heads + heads
     first_keys = first_keys.masked_fill_(far < 0, -1).flatten(0, 2)
     length = min(max(min(RUN_ROWS, 4 * block) // group_size, 1), tokens)
     chunk = max(scale(far) * CHUNK_ROWS // (count * group_size), 1)

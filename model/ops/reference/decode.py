@@ -16,11 +16,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, far: Te
         visible = ((columns >= first) & (columns < stop))[:, None]
         k, v = (x[:, low:high].transpose(1, 2) for x in (k, v))
     else:
-        near = (first + torch.arange(int((stop - first).max()), device=q.device))[:, None].expand(-1, k.shape[2], -1)
+        near = (first + torch.arange(int((stop - first).max()), device=q.device))[:, None].expand(-1, far.shape[2], -1)
         picked = (far[:, 0, ..., None] + torch.arange(block, device=q.device)).flatten(2)
         visible = torch.cat([near < stop[:, None], (far[:, 0] >= 0).repeat_interleave(block, 2)], 2)
         columns = torch.cat([near, picked], 2).clamp(0, k.shape[1] - 1)
-        rows, heads = (torch.arange(k.shape[axis], device=q.device) for axis in (0, 2))
+        rows = torch.arange(len(k), device=q.device)
+        heads = torch.arange(far.shape[2], device=q.device) // (far.shape[2] // k.shape[2])
         k, v = (x[rows[:, None, None], columns, heads[:, None]] for x in (k, v))
     with torch.autocast(q.device.type, enabled=False):
         groups = widen(q)[:, 0].unflatten(1, (k.shape[1], -1))  # a group's heads stand in for SDPA's queries

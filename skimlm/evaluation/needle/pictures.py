@@ -57,8 +57,9 @@ def draw_inside(path: Path, model: Decoder, episode: Episode, title: str) -> Non
     length = ids.shape[1]
     layers = [layers[i] for i in np.linspace(0, len(layers) - 1, min(len(layers), MOST_LAYERS)).round().astype(int)]
     bins = np.arange(length) * min(length, 4 * BINS) // length
-    with picture(path, rows=2, columns=len(layers), size=(4.4, 3.2)) as grid:
-        for layer, (top, bottom) in zip(layers, grid.T, strict=True):
+    gated = any(chunks[0][layer].gates for layer in layers)
+    with picture(path, rows=1 + gated, columns=len(layers), size=(4.4, 3.2)) as grid:
+        for layer, (top, *below) in zip(layers, grid.T, strict=True):
             selections = [selection for chunk in chunks if (selection := chunk[layer].selection)]
             size = selections[0].block_size
             blocks = torch.cat([x.blocks[0] for x in selections]).cpu().numpy()
@@ -74,9 +75,13 @@ def draw_inside(path: Path, model: Decoder, episode: Episode, title: str) -> Non
             for branch in chunks[0][layer].gates:
                 gate = torch.cat([chunk[layer].gates[branch][0] for chunk in chunks]).float().mean(1).cpu().numpy()
                 means = [np.bincount(bins, values) / np.bincount(bins) for values in (np.arange(length), gate)]
-                bottom.plot(*means, label=branch, linewidth=0.8)
-            bottom.set(xlabel="query position", ylabel="gate, mean over heads", ylim=(0, 1), xlim=(0, length))
+                below[0].plot(*means, label=branch, linewidth=0.8)
+                below[0].set(xlabel="query position", ylabel="gate, mean over heads", ylim=(0, 1), xlim=(0, length))
+            if below:
+                below[0].set_visible(bool(chunks[0][layer].gates))
         top.figure.colorbar(image, ax=top, label="share of groups that read the block")
         grid[0, 0].legend(loc="upper right")
-        grid[1, 0].legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
+        if gated:
+            first = next(axes for axes in grid[1] if axes.get_visible())
+            first.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
         top.figure.suptitle(title)

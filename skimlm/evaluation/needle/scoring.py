@@ -159,7 +159,10 @@ class NeedleTest:
         size = max(self.batch_tokens // length, 1)
         new_tokens = self._new_tokens(episodes)
         batches = (episodes[first : first + size] for first in range(0, len(episodes), size))
-        replies = [one for batch in batches for one in answer(self.loaded.model, batch, new_tokens)]
+        device = self.loaded.model.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(self.seed)  # for `attention.picks=random`
+            replies = [one for batch in batches for one in answer(self.loaded.model, batch, new_tokens)]
         texts = [self.loaded.tokenizer.decode(one.generated) for one in replies]
         hits = sum(question.is_answered_by(text) for question, text in zip(questions, texts, strict=True))
         low, high = wilson_interval(hits, len(replies))
