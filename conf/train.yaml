@@ -54,6 +54,8 @@ data:
     fraction: 0.0  # of the sequences
     tasks: [multi_key]  # a task that is listed twice is drawn twice as often
     answer_weight: 20.0  # of an answer's tokens in the loss
+    tokens_per_fact: 96  # a multi_key puzzle has up to one fact for this many tokens, from 3 to 16
+    key_weight: null  # of a question's key after its first token; default: as any other text
     start_length: 96  # puzzles grow from this many tokens to data.seq_len
     curriculum_fraction: 0.3  # over this share of the steps
 

@@ -83,6 +83,8 @@ class NeedleLessons(Settings):
     fraction: Fraction
     tasks: Tasks
     answer_weight: PositiveFloat
+    tokens_per_fact: Annotated[int, Field(ge=32)] = 96  # a fact and its question take 25 as bytes
+    key_weight: PositiveFloat | None = None
     start_length: PositiveInt
     curriculum_fraction: Fraction
 

@@ -11,7 +11,7 @@ from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
 
 FULL_LENGTH_SHARE = 0.6
-TOKENS_PER_FACT = 96
+MIXED_FROM_LENGTH = 384
 MOST_FACTS = 16
 
 
@@ -55,8 +55,9 @@ class Lessons:
         for begin, end in pairwise(edges):
             task = rng.choice(self.config.tasks)
             # More facts give long puzzles more answers. In short ones, a lone fact would delay the matching of keys.
-            most = min((end - begin) // TOKENS_PER_FACT, MOST_FACTS)
-            facts = rng.choice([1, 3, most, most]) if task == "multi_key" and most > 3 else 3
+            facts = min(max((end - begin) // self.config.tokens_per_fact, 3), MOST_FACTS) if task == "multi_key" else 3
+            if task == "multi_key" and end - begin >= MIXED_FROM_LENGTH:
+                facts = rng.choice([1, 3, facts, facts])
             puzzle = draw_puzzle(task, "compact", rng, held_out=False, facts=facts)
             # Depths beyond the ends pile up on them, or needles right beside the question would hardly ever occur.
             depths = [min(max(rng.uniform(-0.1, 1.1), 0), 1) for _ in puzzle.facts]
@@ -65,3 +66,6 @@ class Lessons:
             tokens[begin:end] = episode.ids
             for answer in episode.answers:
                 weights[begin + answer.start - 1 : begin + answer.stop - 1] = self.config.answer_weight
+            # A key's first letter gives away the others. Copying them teaches the model to tell keys apart.
+            for key in episode.keys if self.config.key_weight else ():
+                weights[begin + key.start - 1 : begin + key.stop - 1] = self.config.key_weight

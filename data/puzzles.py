@@ -20,6 +20,7 @@ from skimlm.errors import UserError
 FILLER = "The tide comes in. The tide goes out. Gulls circle the pier. Another day passes. "
 COLOURS = "amber azure bronze coral crimson golden indigo ivory jade olive scarlet silver teal violet"
 ANIMALS = "badger beaver camel falcon gecko heron lemur otter panda raven salmon tiger walrus zebra"
+ASKING = " {"
 INSTRUCTION = "Some secret codes are hidden in the text below. Remember them: a question follows.\n\n"
 
 
@@ -78,6 +79,7 @@ class Episode:
     ids: np.ndarray
     answers: list[slice]
     needle: slice  # the value of the first fact
+    keys: list[slice]  # in each compact question, what follows the key's first token
 
 
 class Writer:
@@ -122,12 +124,15 @@ class Writer:
             parts += [value, after]
             used = cut
         parts.append(haystack[used:room])
+        keys = []
         answers = []
         for question, answer, close in asked:
+            span = _next_span(parts, question)
+            keys.append(slice(span.start + len(encode(ASKING)) + 1, span.stop))
             parts.append(question)
             answers.append(_next_span(parts, answer))
             parts += [answer] if as_prompt else [answer, close]
-        return Episode(np.concatenate([np.asarray(part, np.int64) for part in parts]), answers, needle)
+        return Episode(np.concatenate([np.asarray(part, np.int64) for part in parts]), answers, needle, keys)
 
     def _fact(self, key: str, value: str) -> tuple[str, str, str]:
         if self.wording == "compact":
@@ -142,7 +147,7 @@ class Writer:
         if self.wording == "compact":
             answer = [token for value in values for token in (*encode(","), *encode(value))][len(encode(",")) :]
             # In a fact's own brackets, the model could not tell a question from a new fact, and would hedge.
-            return encode(" {" + ("" if question.ordered else "*") + ",".join(keys)), answer, encode("} ")
+            return encode(ASKING + ("" if question.ordered else "*") + ",".join(keys)), answer, encode("} ")
         subject = f"secret code{'s' if len(values) > 1 else ''} of {' and '.join(keys)}"
         subject = subject if question.ordered else f"three {subject}"
         verb = "are" if len(values) > 1 else "is"

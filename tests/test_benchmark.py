@@ -47,6 +47,15 @@ def test_every_level_and_phase_is_timed(tmp_path):
 
 
 @pytest.mark.slow
+def test_picks_are_timed_with_their_attention_and_are_not_counted_as_its_flops(tmp_path):
+    succeeds("benchmark", *SMALL, "lengths=[160]", "attentions=[moba,msa]", f"out={tmp_path}")
+    assert len(rows(tmp_path)) == 2 * 15 and all(row["ms"] > 0 for row in rows(tmp_path))
+    pairs = sum(min(t // 16, 7) * 16 + t % 16 + 1 for t in range(160))
+    forward = [row for row in rows(tmp_path) if (row["level"], row["phase"]) == ("op", "forward")]
+    assert [round(row["tflops"] * row["ms"] * 1e9) for row in forward] == [pairs * 2 * 4 * 16] * 2
+
+
+@pytest.mark.slow
 def test_packed_text_and_a_trained_model(tmp_path):
     train(tmp_path / "run")
     for setting in ("inputs=text", f"checkpoint={tmp_path / 'run'}"):

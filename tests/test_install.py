@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from skimlm.system.terminal import command_line
 from tests.helpers import QUICK, ROOT
 
 
@@ -61,3 +62,10 @@ def test_an_installed_copy_trains_in_another_folder(tmp_path, way):
 
 def test_importing_skimlm_loads_no_torch():
     assert call(sys.executable, "-c", "import sys, skimlm; print('torch' in sys.modules)", cwd=ROOT) == "False\n"
+
+
+@pytest.mark.parametrize(("script", "file"), [("train", "train.py"), ("needle", "scripts/needle.py")])
+def test_a_checkout_prints_commands_that_run_from_it(monkeypatch, script, file):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    assert command_line(script, seed=1) == f"python {file} seed=1"

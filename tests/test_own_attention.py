@@ -10,7 +10,7 @@ import torch
 
 import skimlm
 from skimlm.errors import UserError
-from tests.helpers import QUICK, ROOT, assert_close, refusal, succeeds, train
+from tests.helpers import QUICK, ROOT, assert_close, compose, refusal, succeeds, train
 from tests.test_pretrained import needs_sparse_exports
 
 OWN = "--config-dir", "my_conf", "trust_code=true"
@@ -79,4 +79,6 @@ def test_the_folder_reaches_help_messages_and_python(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="pass trust_code=true"):
         skimlm.train("--config-dir", "my_conf", attention="wider")
     monkeypatch.setenv("SKIMLM_CONFIG_DIR", "my_conf")
+    wider = compose("attention=quest", "pattern=[quest,wider]").attention["pattern"]
+    assert wider[0] is None and wider[1]["select_count"] == 9
     assert skimlm.attention_layer("wider", 32, 2).attention.budget[:2] == (64, 9)

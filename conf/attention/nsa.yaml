@@ -7,7 +7,8 @@ window: ${.sizes.${block_sizes}.window}  # keys in the window, the query's own i
 compressor: mlp  # or pool
 shared_kv: false  # one K and V projection for all three branches
 branches: [compressed, selected, window]  # the gate of any other is held at 0
-selector_loss: 0.1  # the weight of our added loss, which teaches the selection. 0 trains as the paper does
+# The weight of a loss that teaches the selection. It is our addition, and 0 trains as the paper does.
+selector_loss: ${oc.select:.sizes.${block_sizes}.selector_loss,0.1}
 selector_queries: ${.sizes.${block_sizes}.selector_queries}  # of each sequence, on which that loss is taken
 
 sizes:

@@ -122,6 +122,8 @@ class Trial:
         """Runs the kernels, and names the first result that is wrong."""
         found = self.fused_results()
         tolerance = TF32_TOLERANCE if self.usage.shape.precision == "tf32" else TOLERANCES[self.usage.dtype]
+        if isinstance(self.usage.rule, Ranking):
+            tolerance = 0
         for name, expected in self.expected.items():
             overall, worst_row = errors(found[name], expected)
             if not overall <= tolerance:

@@ -126,10 +126,13 @@ def _pattern(names: Any, chosen: dict[str, Any], block_sizes: str) -> dict[str, 
     """The settings of each name, or None where it is the chosen attention, which takes the `attention.*` overrides."""
     if not isinstance(names, list):
         raise UserError(f"pattern={names} must be a list, as in pattern=[nsa,dense]")
+    targets = [attention_settings(name, block_sizes).get("_target_") for name in choices("attention") if names]
     kinds = [chosen if name == "same" else attention_settings(name, block_sizes) for name in names]
-    pattern = [None if kind["_target_"] == chosen["_target_"] else kind for kind in kinds]
+    # Where the user has several configs of one class, only equal settings show that a name is the chosen one.
+    only_config = targets.count(chosen["_target_"]) == 1
+    pattern = [None if x == chosen or (only_config and x["_target_"] == chosen["_target_"]) else x for x in kinds]
     if pattern and all(pattern):
-        raise UserError(f"pattern leaves out the chosen attention: add attention={names[0]}")
+        raise UserError(f"pattern leaves out the chosen attention: add attention={names[0]}, or write `same` for it")
     return {"pattern": pattern} if any(pattern) else {}
 
 

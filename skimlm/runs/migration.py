@@ -31,7 +31,11 @@ from skimlm.system.paths import write_text
 from skimlm.system.run_files import is_run_output
 
 RELEASED_DATA_RULES = 1
-SELECTOR_SETTINGS = "selector_loss", "selector_queries"  # of NSA, which that release lacked
+LATER_SETTINGS: dict[str, Any] = {  # which that release lacked
+    "attention": {"selector_loss", "selector_queries"},
+    "data": {"needles": {"key_weight", "tokens_per_fact"}},
+    "trainer": {"callbacks", "loggers"},
+}
 SHARE = 20  # one part in this many is held out, and the choice is made among this many times the wanted size
 STRETCH = 4  # a whole document may be this many times the wanted size, if there are no smaller ones
 POOL_LIMIT = 1 << 28  # characters read in search of enough documents to choose from
@@ -49,7 +53,7 @@ def keeping_no_selector_loss(saved: dict[str, Any], wanted: dict[str, Any]) -> d
     def as_saved(old: Any, new: Any) -> Any:
         if not (old and new) or old["_target_"] != tiny["_target_"] or "selector_loss" in old:
             return new
-        unasked = [key for key in SELECTOR_SETTINGS if new.get(key) in (0, tiny[key], paper[key])]
+        unasked = [key for key in LATER_SETTINGS["attention"] if new.get(key) in (0, tiny[key], paper[key])]
         return {key: x for key, x in new.items() if key not in unasked}
 
     kept = dict(as_saved(saved, wanted))

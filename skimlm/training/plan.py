@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Self
 from skimlm.errors import UserError
 from skimlm.runs.checkpoint import Checkpoint
 from skimlm.runs.folder import RunFolder, find_checkpoint
-from skimlm.runs.migration import SELECTOR_SETTINGS, keeping_no_selector_loss
+from skimlm.runs.migration import LATER_SETTINGS, keeping_no_selector_loss
 from skimlm.runs.saved_model import SavedModel
 from skimlm.settings import assign, differences
 from skimlm.system import run_files
@@ -171,10 +171,9 @@ def _chosen_folder() -> Path | None:
 def _default_folder(config: RunConfig) -> Path:
     if job := os.environ.get("SLURM_JOB_ID"):
         # A requeued job keeps its id, and so finds its own run and no other job's.
-        def folder(*left_out: str) -> Path:
-            exclude: Any = {"trainer": {"callbacks", "loggers"}, "attention": set(left_out)}
-            digest = hashlib.sha256(config.model_dump_json(exclude=exclude).encode()).hexdigest()[:6]
+        def folder(left_out: Any) -> Path:
+            digest = hashlib.sha256(config.model_dump_json(exclude=left_out).encode()).hexdigest()[:6]
             return Path("runs", f"{config.attention_name}-job{job}-{digest}")
 
-        return released if (released := folder(*SELECTOR_SETTINGS)).exists() else folder()
+        return released if (released := folder(LATER_SETTINGS)).exists() else folder(None)
     return unused(Path("runs", f"{config.attention_name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))
