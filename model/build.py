@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, get_args
+from inspect import signature
+from typing import Any, cast, get_args
 
 import torch
 from hydra.utils import get_class
@@ -34,7 +35,11 @@ def build_model(
     Its `pattern`, if it has one, repeats over the layers: another such attention, or None for this one.
     Its `picks` replace the blocks that every layer chooses.
     """
-    chosen = {key: value for key, value in attention.items() if key not in ("pattern", "picks")}
+    chosen = {key: value for key, value in attention.items() if key != "pattern"}
+    takes_picks = "picks" in signature(_class_of(chosen, trust_code).__init__).parameters  # a user's class may
+    picker = "own" if takes_picks else chosen.pop("picks", "own")
+    if picker not in get_args(Picker):
+        raise UserError(f"attention.picks={picker} is unknown: use {', '.join(get_args(Picker))}")
     pattern = attention.get("pattern") or [None]
     if not isinstance(pattern, list) or not all(isinstance(kind, Mapping | None) for kind in pattern):
         raise UserError("attention.pattern is not a setting: train with pattern=[nsa,dense]")
@@ -47,9 +52,7 @@ def build_model(
         model = Decoder(
             config, config.vocab_size or vocab_size, lambda layer: kinds[layer % len(kinds)](), backend, seed
         )
-    model.picker = attention.get("picks", "own")
-    if model.picker not in get_args(Picker):
-        raise UserError(f"attention.picks={model.picker} is unknown: use {', '.join(get_args(Picker))}")
+    model.picker = cast(Picker, picker)
     if model.picker != "own" and not any(attention.budget for attention in model.attentions()):
         raise UserError(f"attention.picks={model.picker} needs an attention that chooses blocks, such as nsa")
     return model
@@ -72,8 +75,12 @@ def build_layer(name: str, dim: int, heads: int, backend: Backend, settings: Map
 
 
 def _factory(config: ModelConfig, attention: Mapping[str, Any], trust_code: bool) -> Callable[[], Attention]:
-    settings = dict(attention)
-    target = str(settings.pop("_target_", None))
+    settings = {key: value for key, value in attention.items() if key != "_target_"}
+    return partial(_class_of(attention, trust_code), config, **settings)
+
+
+def _class_of(attention: Mapping[str, Any], trust_code: bool) -> type[Attention]:
+    target = str(attention.get("_target_"))
     if not trust_code and not target.startswith(OUR_ATTENTIONS):
         raise UserError(f"the attention {target} is not part of skimlm: pass trust_code=true to import and run it")
     try:
@@ -84,4 +91,4 @@ def _factory(config: ModelConfig, attention: Mapping[str, Any], trust_code: bool
         ) from error
     if not issubclass(kind, Attention):
         raise UserError(f"attention._target_={target} must be a subclass of {OUR_ATTENTIONS}base.Attention")
-    return partial(kind, config, **settings)
+    return kind

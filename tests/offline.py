@@ -6,6 +6,7 @@ prints what decides each kernel's speed. The tensors are on the meta device, so 
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -89,6 +90,8 @@ def transposed_products(ttir):
 
 
 def describe(built):
+    if os.environ.get("DISABLE_PTXAS_OPT"):  # its machine code would say nothing
+        return dict(kernel=built.name, shared=built.metadata.shared, mma=len(re.findall(r"\bmma\.", built.asm["ptx"])))
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(built.asm["cubin"])
         cubin.flush()

@@ -62,6 +62,7 @@ def test_unusual_blocks(backend, size, count):
     check_attention(backend, [[7, 3 * min(size, 60) + 9]], size, count, 1, heads=2, kv_heads=1)
 
 
+@pytest.mark.slow
 @each_backend
 @settings(max_examples=8)
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=3), st.integers(1, 20), st.integers(1, 5), st.booleans())

@@ -51,7 +51,7 @@ def assert_like_one_rank(folder, alone):
 def on_two_ranks():
     """The other tests have Lightning start the second rank."""
     place = dict(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", GROUP_RANK="0", TORCHELASTIC_RUN_ID="tests")
-    place |= dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+    place |= dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), OMP_NUM_THREADS="1")
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=ROOT)
     command = [sys.executable, "-m", "tests.ranks"]
     pair = [subprocess.Popen(command, env=os.environ | place | dict(RANK=n, LOCAL_RANK=n), **pipes) for n in "01"]
@@ -59,7 +59,9 @@ def on_two_ranks():
     def train_there(*arguments):
         for process in pair:
             print(json.dumps(arguments), file=process.stdin, flush=True)
-        return "".join(line for process in pair for line in takewhile(lambda x: ranks.DONE not in x, process.stdout))
+        output = "".join(line for process in pair for line in takewhile(lambda x: ranks.DONE not in x, process.stdout))
+        assert "Traceback" not in output, output
+        return output
 
     yield train_there
     for process in pair:
@@ -82,7 +84,8 @@ def test_two_ranks_equal_one(on_two_ranks, attention, strategy, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_ranks_stop_together_and_resume_exactly_or_on_one(tmp_path, strategy):
+def test_two_ranks_stop_together_and_resume_exactly_or_on_one(on_two_ranks, tmp_path, strategy, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     settings = (
         *UNEVEN,
         "attention=sbla",
@@ -92,7 +95,7 @@ def test_two_ranks_stop_together_and_resume_exactly_or_on_one(tmp_path, strategy
         "trainer.devices=2",
     )
     whole, broken = tmp_path / "whole", tmp_path / "broken"
-    finish(start(*settings, f"run_dir={whole}"))
+    on_two_ranks(*settings, f"run_dir={whole}")
     first = *settings, "data.workers=1", f"run_dir={broken}"
     for arguments, send, number in ((first, os.killpg, signal.SIGTERM), ([f"resume={broken}"], os.kill, signal.SIGINT)):
         process = start(*arguments)
@@ -102,7 +105,7 @@ def test_two_ranks_stop_together_and_resume_exactly_or_on_one(tmp_path, strategy
         assert process.returncode == 128 + number and "Traceback" not in output, output
         assert saved_steps(broken)[-1] == len(metrics(broken))
     alone = shutil.copytree(broken, tmp_path / "alone")
-    finish(start(f"resume={broken}"))
+    on_two_ranks(f"resume={broken}")
     assert_same_run(broken, whole)
     succeeds("train", f"resume={alone}", "trainer=single")
     # Muon rounds its updates to bfloat16, which magnifies another order of summing.

@@ -97,6 +97,8 @@ def test_a_command_runs(at_home, script, arguments):
         shutil.rmtree("runs/mine")
     if "checkpoint=runs/quest" in arguments:
         train("runs/quest", "--config-dir=my_conf", "attention=quest", "trust_code=true", "trainer.max_steps=1")
+    if "checkpoint=runs/mine-compared" in arguments:
+        shutil.copytree("runs/mine", "runs/mine-compared/nsa-seed0")
     if "runs=runs/sweep" in arguments:
         shutil.copytree("runs/mine", "runs/sweep/0")
     assert succeeds(script, *shlex.split(arguments), *shrinking(script, arguments))
@@ -123,4 +125,4 @@ def test_links_lead_somewhere(page):
         assert target.exists(), file
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert heading in [title.lower().replace(" ", "-") for title in titles], heading
+            assert heading in [title.lower().replace(" ", "-").replace(".", "") for title in titles], heading

@@ -173,6 +173,7 @@ def test_any_corpus_is_split_without_loss_or_overlap(sizes, wanted, copies):
     )
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_corpus():
     def peak(count):
         def pieces():

@@ -27,6 +27,7 @@ KERNELS = MATRIX_KERNELS | {"pick_blocks", "combine_branches", "nsa_decode", "ba
 @cache
 def build(*arguments, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"
     command = [sys.executable, "-W", "error::UserWarning:triton.knobs", "-m", "tests.offline", *map(str, arguments)]
     return [json.loads(line) for line in subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()]
 

@@ -80,6 +80,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", CHANGES)
 def test_every_setting_changes_the_result(attention):
     (base, config), ids, changes = small_model(attention), random_ids(1, 170), CHANGES[attention].split()

@@ -153,6 +153,7 @@ def test_replies_are_greedy_generation_and_teacher_forcing(attention):
         assert got.selected == reads and (reads or attention != "nsa")
 
 
+@pytest.mark.slow
 def test_an_unmarked_cell_is_really_out_of_the_windows_reach():
     grid, outcomes = search(length=200, samples=1), set()
     for depth in np.linspace(0.6, 0.8, 37):
@@ -270,3 +271,16 @@ def test_changed_attention_settings_and_haystacks_change_the_scores(trained, tmp
         "needle", f"checkpoint={trained}", "attention.compress_block=4"
     )
     assert "attention.size is not a setting" in refusal("needle", f"checkpoint={trained}", "attention.size=4")
+
+
+@given(st.integers(0, 10**6), st.integers(96, 383))
+def test_dense_lessons_hold_more_facts_and_weight_each_key_after_its_first_letter(seed, length):
+    settings = dict(answer_weight=5, key_weight=3, tokens_per_fact=32, start_length=length, curriculum_fraction=0)
+    lessons = Lessons(NeedleLessons(fraction=1, tasks=["multi_key"], **settings), BYTES, length, 100)
+    tokens, weights = np.full(length + 1, ord(".")), np.ones(length)
+    lessons.rewrite(tokens, weights, np.zeros(length, bool), 0, Random(seed))
+    asked = re.findall(r"\{[a-z]([a-z]{3})(\d{5})\}", BYTES.decode(tokens))
+    assert len(asked) == length // 32
+    assert [BYTES.decode(tokens[1:][weights == weight]) for weight in (3, 5)] == list(
+        map("".join, zip(*asked, strict=True))
+    )

@@ -10,7 +10,7 @@ import torch
 
 import skimlm
 from skimlm.errors import UserError
-from tests.helpers import QUICK, ROOT, assert_close, compose, refusal, succeeds, train
+from tests.helpers import QUICK, ROOT, assert_close, compose, refusal, small_model, succeeds, train
 from tests.test_pretrained import needs_sparse_exports
 
 OWN = "--config-dir", "my_conf", "trust_code=true"
@@ -69,10 +69,20 @@ def test_every_next_command_trusts_it_and_an_export_loads_only_if_trusted():
             load("export")
 
 
+def test_a_setting_of_its_own_may_be_named_picks(tmp_path):
+    (tmp_path / "picky.py").write_text(
+        "from skimlm.model.attention.window import Window\n"
+        "class Picky(Window):\n"
+        "    def __init__(self, config, *, window, picks): super().__init__(config, window=window * picks)\n"
+    )
+    model, _ = small_model("window", "attention._target_=picky.Picky", "+attention.picks=3")
+    assert next(model.attentions()).local_reach == 95
+
+
 def test_the_folder_reaches_help_messages_and_python(tmp_path, monkeypatch):
     (tmp_path / "my_conf/attention/wider.yaml").write_text("defaults: [quest]\nselect_count: 9\n")
-    assert "quest" in succeeds("train", "--config-dir=my_conf", "--help")
-    assert "quest" not in succeeds("train", "--help")
+    assert "|quest|" in succeeds("train", "--config-dir=my_conf", "--help")
+    assert "|quest|" not in succeeds("train", "--help")
     assert "quest" in refusal("train", "-cd", "my_conf", "attention=qest")
     assert "nowhere does not exist" in refusal("train", "--config-dir", "nowhere")
     assert "needs a folder" in refusal("train", "--config-dir")

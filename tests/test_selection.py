@@ -134,6 +134,7 @@ def test_a_yardstick_changes_only_the_picks_and_decodes(attention):
         assert_close(torch.cat([model(x, cache=cache) for x in ids.split([150, 1, 19], 1)], 1), best, 1e-10)
 
 
+@pytest.mark.slow
 def test_a_run_logs_the_added_loss_apart_and_judges_its_picks(tmp_path):
     assert "the selector loss is skimlm's addition" in (said := train(tmp_path / "with", "optimizer.lr=1e-9"))
     assert "addition" not in train(tmp_path / "without", "optimizer.lr=1e-9", "attention.selector_loss=0")
@@ -155,6 +156,7 @@ def test_a_run_logs_the_added_loss_apart_and_judges_its_picks(tmp_path):
         skimlm.load(tmp_path / "with", convert="window", attention={"picks": "best"})
 
 
+@pytest.mark.slow
 def test_a_run_from_before_the_selector_loss_goes_on_without_it(tmp_path):
     whole, old = tmp_path / "whole", tmp_path / "old"
     for folder in (whole, old):
@@ -178,6 +180,7 @@ def test_the_sparse_needle_preset_is_sparse():
     assert config.data.seq_len >= 1024 and work_against_dense(model, config.data.seq_len) <= 0.4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["moba", "msa"])
 def test_a_converted_model_is_dense_until_it_must_choose(attention, tmp_path):
     train(tmp_path, "attention=dense", "optimizer.lr=0.03")

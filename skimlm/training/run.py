@@ -50,6 +50,7 @@ def train(plan: Plan, trust_code: bool = False, only_dry_run: bool = False) -> i
 
     os.environ[CHOSEN_FOLDER] = str(plan.folder.path)
     fabric = placement.launch(config.trainer)
+    del os.environ[CHOSEN_FOLDER]  # or a later run in this process would take it for its own
     with ranks.failing_together():
         if ranks.highest(plan.first_step) != plan.first_step:
             raise UserError("the ranks read different checkpoints, as the run was still saving: start it again")
