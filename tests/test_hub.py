@@ -114,6 +114,8 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(
         huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
     )
+    for library in (huggingface_hub.constants, datasets.config):  # this hub is local, so it also serves offline
+        monkeypatch.setattr(library, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(datasets.config, "HF_ENDPOINT", url)
     monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
     monkeypatch.setattr(datasets.config, "STREAMING_READ_MAX_RETRIES", 1)
