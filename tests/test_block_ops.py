@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 
 from skimlm.errors import UserError
 from skimlm.model.ops import Layout, best_blocks, block_attention, dense_attention, select_blocks
-from skimlm.model.ops.reference import chunks
 from tests import oracle
 from tests.helpers import DEVICE, assert_close, boundaries_of, each_backend, with_gradients
-from tests.test_ops import SMALL, nsa, nsa_inputs
+from tests.test_ops import SMALL, nsa, nsa_inputs, shrink_chunks
 
 
 def qkv(length, heads=4, kv_heads=2, batch=1, dim=16, value_dim=16):
@@ -72,10 +71,7 @@ def test_any_blocks_and_documents(backend, lengths, size, count, by_head):
 
 @each_backend
 def test_work_cut_into_many_chunks(backend, monkeypatch):
-    for name, size in dict(TILE_SCORES=4096, TILE_KEYS=16, CHUNK_ROWS=256).items():
-        monkeypatch.setattr(chunks, name, size)
-    if backend == "fused":
-        monkeypatch.setattr("skimlm.model.ops.kernels.launch.CHUNK_BYTES", 20_000)
+    shrink_chunks(backend, monkeypatch, CHUNK_BYTES=20_000)
     check_attention(backend, [[70], [11, 59]], 16, 2, 4)
 
 

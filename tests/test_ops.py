@@ -132,13 +132,16 @@ def test_any_settings_and_documents(backend, case):
     check_nsa(backend, [lengths], blocks, window, heads=group, kv_heads=1)
 
 
-@each_backend
-def test_work_cut_into_many_chunks(backend, monkeypatch):
+def shrink_chunks(backend, monkeypatch, **fused_sizes):
     for name, size in dict(TILE_SCORES=4096, TILE_KEYS=16, CHUNK_ROWS=256).items():
         monkeypatch.setattr(chunks, name, size)
-    if backend == "fused":
-        monkeypatch.setattr("skimlm.model.ops.kernels.launch.CHUNK_BYTES", 40_000)
-        monkeypatch.setattr("skimlm.model.ops.kernels.launch.SEGMENT_ROWS", 64)
+    for name, size in fused_sizes.items() if backend == "fused" else ():
+        monkeypatch.setattr(f"skimlm.model.ops.kernels.launch.{name}", size)
+
+
+@each_backend
+def test_work_cut_into_many_chunks(backend, monkeypatch):
+    shrink_chunks(backend, monkeypatch, CHUNK_BYTES=40_000, SEGMENT_ROWS=64)
     check_nsa(backend, [[151], [11, 140]])
 
 

@@ -51,24 +51,25 @@ class _Attention(torch.autograd.Function):
         with torch.autocast(q.device.type, enabled=False):
             queries, keys, values = _prepare(q, k, v)
             out, lse = _band_forward(queries, keys, values, first, stop)
-            ctx.chunks = [] if far is None else list(far_chunks(far, k.shape[1:3], block, q.shape[2] // far.shape[2]))
+            ctx.pickers = 0 if far is None else far.shape[2]
+            ctx.chunks = [] if far is None else list(far_chunks(far, k.shape[1:3], block, q.shape[2] // ctx.pickers))
             for groups, steps in ctx.chunks:
-                _far_forward([_by_picker(x, far)[groups] for x in (queries, out, lse)], keys, values, steps)
-        ctx.save_for_backward(q, k, v, first, stop, far, out, lse)
+                _far_forward([_by_picker(x, ctx.pickers)[groups] for x in (queries, out, lse)], keys, values, steps)
+        ctx.save_for_backward(q, k, v, first, stop, out, lse)
         return out.flatten(2, 3).to(q.dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, first, stop, far, out, lse = ctx.saved_tensors
+        q, k, v, first, stop, out, lse = ctx.saved_tensors
         with torch.autocast(q.device.type, enabled=False):
             queries, keys, values = _prepare(q, k, v)
             dout = widen(dout).contiguous().view_as(out)
             by_query = queries, dout, lse, (dout * out).sum(-1, keepdim=True)
             dq, dk, dv = _band_backward(by_query, keys, values, first, stop)
             for groups, steps in ctx.chunks:
-                chunk = [_by_picker(x, far)[groups] for x in by_query]
-                _far_backward(chunk, keys, values, _by_picker(dq, far)[groups], dk, dv, steps)
+                chunk = [_by_picker(x, ctx.pickers)[groups] for x in by_query]
+                _far_backward(chunk, keys, values, _by_picker(dq, ctx.pickers)[groups], dk, dv, steps)
         dq = dq.flatten(2, 3).mul_(q.shape[3] ** -0.5)
         dk = dk.div_(LOG2E)
         return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), None, None, None, None
@@ -80,9 +81,9 @@ def _prepare(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return queries, widen(k).contiguous(), widen(v).contiguous()
 
 
-def _by_picker(x: Tensor, far: Any) -> Tensor:
+def _by_picker(x: Tensor, pickers: int) -> Tensor:
     """A view with one matrix for each group of heads that picks together."""
-    return x.view(far.shape[:3].numel(), -1, x.shape[-1])
+    return x.view(x.shape[:2].numel() * pickers, -1, x.shape[-1])
 
 
 def _scores(q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
