@@ -4,7 +4,7 @@ defaults:
 
 checkpoint: ???  # a run folder, a checkpoint file, an export or a hub name
 # Where one of these four is null, the run's own `needle` settings apply.
-tasks: null  # any of [single,multi_key,multi_value,multi_query,passkey]
+tasks: null  # any of [single,multi_key,multi_value,multi_query,passkey,variable_tracking]
 lengths: null  # of the prompts, in tokens
 depths: null  # of the needle: 0 is the prompt's start, and 1 the question
 samples: null  # in each cell

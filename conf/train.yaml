@@ -99,3 +99,4 @@ logger:
   project: skimlm
   entity: null
   tags: []
+  group: null  # a comparison's runs share one, named after its folder

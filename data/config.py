@@ -14,7 +14,7 @@ PERIOD = 4096  # samples after which the pattern of a mix's sources repeats
 LEAST_VALIDATION_CHARS = 500  # of a source with very little weight
 
 Format = Literal["text", "json", "jsonl", "csv", "parquet", "arrow"]
-Task = Literal["single", "multi_key", "multi_value", "multi_query", "passkey"]
+Task = Literal["single", "multi_key", "multi_value", "multi_query", "passkey", "variable_tracking"]
 Tasks = Annotated[list[Task], Field(min_length=1)]
 Wording = Literal["compact", "natural"]
 

@@ -25,9 +25,8 @@ class Lessons:
         for task in config.tasks if config.fraction else ():
             puzzle = draw_puzzle(task, "compact", Random(0), held_out=False)
             try:
-                self.writer.write(
-                    puzzle, stretch(self.writer.filler, 0, shortest), [0, 0, 0], shortest, as_prompt=False
-                )
+                haystack = stretch(self.writer.filler, 0, shortest)
+                self.writer.write(puzzle, haystack, [0] * len(puzzle.facts), shortest, as_prompt=False)
             except UserError:
                 raise UserError(
                     f"a {task} lesson does not fit in {shortest} tokens: "

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from random import Random
 
 import numpy as np
@@ -21,6 +22,8 @@ FILLER = "The tide comes in. The tide goes out. Gulls circle the pier. Another d
 COLOURS = "amber azure bronze coral crimson golden indigo ivory jade olive scarlet silver teal violet"
 ANIMALS = "badger beaver camel falcon gecko heron lemur otter panda raven salmon tiger walrus zebra"
 ASKING = " {"
+CHAINS = 2  # with one, listing every variable would do
+CHAIN_VARIABLES = 3
 INSTRUCTION = "Some secret codes are hidden in the text below. Remember them: a question follows.\n\n"
 
 
@@ -30,9 +33,14 @@ class Question:
     values: list[str]
     ordered: bool = True
 
+    @property
+    def asks_for_variables(self) -> bool:
+        return _is_variable(self.values[0])
+
     def is_answered_by(self, text: str) -> bool:
         """The text must begin with exactly the values, so echoing the prompt or listing guesses earns nothing."""
-        match = re.match(r"[\s\"'*:]*" + r"\D{1,8}".join([r"(\d+)"] * len(self.values)), text)
+        symbols = "A-Z" if self.asks_for_variables else r"\d"
+        match = re.match(r"[\s\"'*:]*" + f"[^{symbols}]{{1,8}}".join([f"([{symbols}]+)"] * len(self.values)), text)
         found = list(match.groups()) if match else []
         return found == self.values if self.ordered else sorted(found) == sorted(self.values)
 
@@ -41,6 +49,17 @@ class Question:
 class Puzzle:
     facts: list[tuple[str, str]]  # key and value. The first question asks for the first fact
     questions: list[Question]
+
+    def in_order(self, depths: Sequence[float]) -> list[float]:
+        """Depths for the facts, where a variable that copies another is moved to somewhere after that one."""
+        placed: list[float] = []
+        for (key, _), depth in zip(self.facts, depths, strict=False):
+            placed.append(placed[-1] + (1 - placed[-1]) * depth if _is_variable(key) else depth)
+        return placed
+
+
+def _is_variable(text: str) -> bool:
+    return text.isupper()
 
 
 def draw_puzzle(task: Task, wording: Wording, rng: Random, held_out: bool, facts: int = 3) -> Puzzle:
@@ -58,9 +77,17 @@ def draw_puzzle(task: Task, wording: Wording, rng: Random, held_out: bool, facts
             return "".join(rng.choices(string.ascii_lowercase, k=4))
         return f"the {rng.choice(COLOURS.split())} {rng.choice(ANIMALS.split())}"
 
+    def code() -> str:
+        return str(rng.randrange(10_000, 100_000))
+
+    if task == "variable_tracking":
+        names = draw(CHAINS * CHAIN_VARIABLES, lambda: "".join(rng.choices(string.ascii_uppercase, k=3)))
+        chains = [[value, *names[index::CHAINS]] for index, value in enumerate(draw(CHAINS, code))]
+        links = [link for chain in chains for link in pairwise(chain)]
+        return Puzzle(links, [Question(chains[0][:1], chains[0][1:], ordered=False)])
     count = 1 if task in ("single", "passkey") else facts
     keys = draw(count, key)
-    values = draw(count, lambda: str(rng.randrange(10_000, 100_000)))
+    values = draw(count, code)
     match task:
         case "passkey":
             keys = ["pass" if wording == "compact" else "the door"]
@@ -104,6 +131,7 @@ class Writer:
     ) -> Episode:
         """Exactly `length` tokens. A prompt asks one question, and its answer comes on top of the length."""
         encode = self._encode
+        depths = puzzle.in_order(depths)
         facts = [[encode(part) for part in self._fact(*fact)] for fact in puzzle.facts]
         # An unordered answer is taught, and its probability taken, in the order of the text.
         place = {value: depth for (_, value), depth in zip(puzzle.facts, depths, strict=False)}
@@ -138,6 +166,8 @@ class Writer:
         if self.wording == "compact":
             # With nothing between key and value, copying what followed the last token already half solves the task.
             return f" [{key}", value, "] "
+        if _is_variable(value):
+            return "\nLet", f" {value}", f" = {key}.\n"
         return f"\nThe secret code of {key} is", f" {value}", ".\n"
 
     def _ask(self, question: Question, place: dict[str, float]) -> tuple[list[int], list[int], list[int]]:
@@ -150,6 +180,7 @@ class Writer:
             return encode(ASKING + ("" if question.ordered else "*") + ",".join(keys)), answer, encode("} ")
         subject = f"secret code{'s' if len(values) > 1 else ''} of {' and '.join(keys)}"
         subject = subject if question.ordered else f"three {subject}"
+        subject = f"three variables that equal {keys[0]}" if question.asks_for_variables else subject
         verb = "are" if len(values) > 1 else "is"
         ids = encode(f"\n\nQuestion: What {verb} the {subject}?") + self._turn
         ids += self.tokenizer.encode(f"The {subject} {verb}", self._reply_continues)

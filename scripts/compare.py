@@ -1,7 +1,8 @@
-"""Train each attention on the same tokens, evaluate them, and write one report. Run it again to continue.
+"""Train variants of attention on the same tokens, evaluate them, and write one report. Run it again to continue.
 
 python scripts/compare.py experiment=needle
-python scripts/compare.py experiment=small attentions=[dense,nsa] seeds=[0,1] match_parameters=true
+python scripts/compare.py experiment=small attentions=[dense,window,nsa] seeds=[0,1,2] match_parameters=true
+python scripts/compare.py variants.paper='attention=nsa attention.selector_loss=0' learning_rates=[1e-3,3e-3,1e-2]
 python scripts/compare.py runs=runs/sweep
 """
 
@@ -15,7 +16,7 @@ if not __package__:  # run from a checkout that is not installed
 from hydra.core.hydra_config import HydraConfig
 
 from skimlm.cli.command import run_command
-from skimlm.comparison.request import run_comparison
+from skimlm.comparison.command import run_comparison
 from skimlm.training.launch import PATHS
 
 
@@ -24,7 +25,8 @@ def compare_command(settings: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    run_command("compare", __doc__, compare_command, (*PATHS, "runs", "out"), any_attention=True)
+    literal = *PATHS, "runs", "out", "baseline"
+    run_command("compare", __doc__, compare_command, literal, any_attention=True, texts=["variants"])
 
 
 if __name__ == "__main__":

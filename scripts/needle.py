@@ -5,7 +5,6 @@ python scripts/needle.py checkpoint=runs/mine tasks=[single,multi_key] lengths=[
 python scripts/needle.py checkpoint=runs/mine attention.branches=[compressed,window]
 """
 
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -56,8 +55,7 @@ def needle_command(settings: dict[str, Any]) -> None:
     test = NeedleTest(
         loaded, Grid(**usual_grid(loaded) | grid), haystack, request.wording, request.seed, request.batch_tokens
     )
-    variant = [None if folder else Path(request.checkpoint).name, request.convert, request.attention]
-    name = re.sub(r"[^\w.]+", "-", " ".join(map(str, filter(None, variant)))).strip("-")
+    name = request.variant_name(folder is not None)
     out = user_path(request.out) if request.out else (folder.path if folder else Path("runs")) / "needle" / name
     check_destination(out, "out=", () if (out / "cells").is_dir() else ["results.*", *PICTURES])
 

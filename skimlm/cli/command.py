@@ -35,15 +35,15 @@ def run_command(
 ) -> None:
     """Call `action` with the settings of `conf/NAME.yaml`.
 
-    The keys in `literal` are names, which need no quotes. Those in `texts` never reach Hydra, which would interpret
-    them. With `any_attention`, the action checks the `attention.*` keys. Unless the command `only_prints`, it goes on
-    when nobody reads its output any more.
+    The keys in `literal` are names, which need no quotes. Those in or under `texts` never reach Hydra, which would
+    interpret them. With `any_attention`, the action checks the `attention.*` keys. Unless the command `only_prints`,
+    it goes on when nobody reads its output any more.
     """
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # in an ASCII locale, or with a file name that is not UTF-8
             stream.reconfigure(errors="backslashreplace")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints errors itself, at length
-    typed = {key: value for key, _, value in (x.partition("=") for x in sys.argv[1:]) if key in texts}
+    typed = {key: x for key, _, x in (x.partition("=") for x in sys.argv[1:]) if key.partition(".")[0] in texts}
 
     def job(config: DictConfig) -> None:
         with _one_line_errors(name), explaining_settings():
@@ -52,13 +52,13 @@ def run_command(
     with (
         nullcontext() if only_prints else expendable_output(),
         _one_line_errors(name),
-        user_configs([x for x in sys.argv[1:] if x.partition("=")[0] not in texts]) as arguments,
+        user_configs([x for x in sys.argv[1:] if x.partition("=")[0] not in typed]) as arguments,
         _one_line_errors(name),  # again, so that a message can list the user's configs
     ):
         if {"-h", "--help"} & set(arguments):
             print(manual.help_text(name, usage))
             return
-        overrides = _for_hydra(name, arguments, literal)
+        overrides = for_hydra(name, arguments, literal)
         sys.argv[1:] = [f"++{x}" if any_attention and x.startswith("attention.") else x for x in overrides]
         hydra.main("pkg://skimlm.conf", name, version_base="1.3")(job)()
 
@@ -70,7 +70,7 @@ def composed(name: str, arguments: list[str], literal: Collection[str]) -> Itera
     GlobalHydra.instance().hydra = None
     try:
         with hydra.initialize_config_module("skimlm.conf", version_base="1.3"), explaining_settings():
-            overrides = _for_hydra(name, arguments, literal)
+            overrides = for_hydra(name, arguments, literal)
             yield resolved(hydra.compose(name, overrides)), overrides
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(manual.explain(error, name)) from None
@@ -78,7 +78,7 @@ def composed(name: str, arguments: list[str], literal: Collection[str]) -> Itera
         GlobalHydra.instance().hydra = callers
 
 
-def _for_hydra(name: str, arguments: list[str], literal: Collection[str]) -> list[str]:
+def for_hydra(name: str, arguments: list[str], literal: Collection[str]) -> list[str]:
     sweeps = bool({"-m", "--multirun"} & set(arguments))
     for argument in arguments:
         _check(argument, name)

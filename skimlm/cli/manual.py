@@ -17,10 +17,11 @@ TRAINING_MEMORY = (
 )
 LESS_MEMORY = {
     "train": TRAINING_MEMORY,
-    "compare": TRAINING_MEMORY,
+    "compare": f"lower jobs, {TRAINING_MEMORY}",
     "prepare": "save large .json files as JSON Lines, and split very long records",
     "generate": "lower batch_tokens, or set precision=bf16",
     "needle": "lower batch_tokens or the lengths, or set precision=bf16; finished cells are kept",
+    "score": "lower batch_tokens or the lengths, or set precision=bf16",
     "harness": "lower batch_size or max_length, or set precision=bf16",
     "benchmark": "lower the lengths, batch or decode_batch",
     "export": "it needs room for about three copies of the weights",

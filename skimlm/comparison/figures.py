@@ -1,97 +1,154 @@
-"""The pictures of a comparison. Each is saved as PNG and PDF. A line is the mean over seeds, and a band their range."""
+"""The pictures of a comparison, as PNG and PDF. Each is one column wide, and needs no colour to be read."""
 
+import math
+import textwrap
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 
-from skimlm.comparison.runs import Entry, Run
+from skimlm.comparison.findings import FAR, LOSS, Comparison, paired
+from skimlm.comparison.runs import Entry
+from skimlm.comparison.statistics import paired_difference
+from skimlm.comparison.timing import DECODING, TRAINING
+from skimlm.evaluation.context import by_position
 from skimlm.evaluation.needle.pictures import LEGEND, draw_map
-from skimlm.system.plots import picture, short_number
+from skimlm.system.plots import COLUMN, line_style, picture, short_number
 
-POSITION_BINS = 8
-COSTS = "training tokens/s", "decoding tokens/s", "peak MB", "cache kB"
+LABEL_CHARS = 22  # in a line
 
 
-def draw_all(out: Path, entries: list[Entry]) -> Iterator[tuple[str, Path]]:
-    """Headings and PNG files."""
+def draw_all(out: Path, comparison: Comparison) -> Iterator[tuple[Path, str]]:
+    """PNG files and their captions."""
+    entries = comparison.entries
+    base = comparison.base.name
+    names_height = 0.13 * sum(_label(entry).count("\n") + 1 for entry in entries)
 
-    def files(name: str) -> tuple[Path, Path]:
-        return out / f"{name}.png", out / f"{name}.pdf"
+    def sheet(name: str, rows: int, height: float, columns: int = 1) -> AbstractContextManager[Any]:
+        files = out / f"{name}.png", out / f"{name}.pdf"
+        return picture(*files, rows=rows, columns=columns, size=(COLUMN / columns, height), printed=True)
 
-    with picture(*files("loss"), columns=3, size=(3.9, 3.3)) as (row,):
-        _losses(row, entries)
-    yield "Validation loss", files("loss")[0]
-    with picture(*files("loss_by_position"), columns=2, size=(5.85, 3.3)) as (row,):
-        _positions(row, entries)
-    yield "Loss by position in the context", files("loss_by_position")[0]
+    if any(comparison.difference(entry, LOSS) for entry in entries[1:]):
+        with sheet("differences", 2, 0.55 + names_height) as grid:
+            for axes, figure in zip(grid.flat, (LOSS, FAR), strict=True):
+                _differences(axes, comparison, figure)
+        yield out / "differences.png", f"Against {base}: the mean with its 95% interval, and a tick for each seed."
+    with sheet("loss_by_position", 2, 1.7 + names_height / 4) as grid:
+        _positions(*grid.flat, comparison)
+    yield out / "loss_by_position.png", f"Loss by position. A bar is the 95% interval of the difference from {base}."
+    with sheet("loss", 3, 1.4 + names_height / 6) as grid:
+        _losses(list(grid.flat), entries)
+    yield out / "loss.png", "Validation loss in training, as the mean over seeds. Seconds are at the timed speed."
+    if comparison.search.jobs:
+        with sheet("rates", 1, 2.1 + names_height / 2) as ((axes,),):
+            _rates(axes, comparison)
+        yield out / "rates.png", "Loss against learning rate, on the tuning seed. A ring marks the chosen rate."
     for task in dict.fromkeys(cell.task for cell in entries[0].cells()):
-        with picture(*files(f"needle_{task}"), columns=len(entries), size=(2.95, 3.1)) as (row,):
-            for axes, entry in zip(row, entries, strict=True):
-                draw_map(axes, [cell for cell in entry.cells() if cell.task == task])
-                axes.set_title(entry.name)
-                axes.label_outer()
-            axes.figure.supxlabel(LEGEND if len(entries) > 1 else LEGEND.replace("    ", "\n"), fontsize=8)
-        yield f"Needles, {task}: exact match", files(f"needle_{task}")[0]
-    with picture(*files("costs"), columns=len(COSTS), size=(2.95, 2.6)) as (row,):
-        for axes, figure in zip(row, COSTS, strict=True):
-            _bars(axes, entries, figure)
-    yield "Speed and memory", files("costs")[0]
+        columns = min(len(entries), 2)
+        with sheet(f"needle_{task}", math.ceil(len(entries) / columns), 1.55, columns) as grid:
+            _needles(list(grid.flat), entries, task)
+        yield out / f"needle_{task}.png", f"Needles, {task}: exact match, as the mean over seeds."
+    with sheet("costs", 4, 0.45 + names_height) as grid:
+        _costs(list(grid.flat), entries)
+    yield out / "costs.png", "Speed and memory. A tick is one round of the timing, or one seed's peak."
 
 
-def _bars(axes: Any, entries: list[Entry], figure: str) -> None:
-    """A dot for each seed."""
+def _label(entry: Entry) -> str:
+    return textwrap.fill(entry.name, LABEL_CHARS)
+
+
+def _list_names(axes: Any, entries: list[Entry]) -> None:
+    axes.set_yticks(range(len(entries)), list(map(_label, entries)))
+    axes.set_ylim(len(entries) - 0.5, -0.5)
+
+
+def _legend(axes: Any) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    columns = 3 if max(map(len, labels)) < 10 else 2
+    axes.figure.legend(handles, labels, loc="outside upper center", ncols=columns, handlelength=3, columnspacing=1)
+
+
+def _differences(axes: Any, comparison: Comparison, figure: str) -> None:
+    entries = [entry for entry in comparison.entries[1:] if comparison.difference(entry, LOSS)]
     for place, entry in enumerate(entries):
-        values = entry.values(figure)
-        axes.bar(place, np.mean(values), color=f"C{place}")
-        axes.plot([place] * len(values), values, "k.", markersize=3)
-    axes.set_xticks(range(len(entries)), [entry.name for entry in entries])
-    axes.yaxis.set_major_formatter(short_number)
-    axes.set_title(figure)
+        if estimate := comparison.relative(entry, figure):
+            value, low, high = estimate.scaled(100)
+            ours, theirs = map(np.array, paired(figure, entry, comparison.base))
+            axes.plot(100 * (ours - theirs) / theirs.mean(), [place] * len(ours), "|", color="grey")
+            axes.plot([] if low is None else [low, high], [] if low is None else [place] * 2, "k-", linewidth=0.9)
+            axes.plot(value, place, "ko", markersize=3)
+    axes.axvline(0, color="grey", linewidth=0.6)
+    _list_names(axes, entries)
+    axes.set_xlabel(f"{figure}: change in %")
 
 
-def _band(axes: Any, x: Any, curves: Any, name: str) -> None:
-    (line,) = axes.plot(x, np.mean(curves, 0), marker=".", label=name)
-    axes.fill_between(x, np.min(curves, 0), np.max(curves, 0), color=line.get_color(), alpha=0.2, linewidth=0)
-    axes.grid(alpha=0.25)
-
-
-def _losses(row: Any, entries: list[Entry]) -> None:
-    for entry in entries:
-        validated = [{x["step"]: x for x in run.rows if x.get("val/loss") is not None} for run in entry.runs]
-        steps = sorted(set.intersection(*map(set, validated)))
-        losses, tokens, seconds = (
-            np.array([[rows[step][key] for step in steps] for rows in validated])
-            for key in ("val/loss", "tokens", "seconds")
-        )
-        for axes, x in zip(
-            row, (tokens[0], tokens[0] * entry.runs[0].about["flops_per_token"], seconds.mean(0)), strict=True
-        ):
-            _band(axes, x, losses, entry.name)
-    for axes, label in zip(row, ("tokens", "FLOPs", "seconds of training"), strict=True):
-        axes.set_xlabel(label)
+def _losses(panels: list[Any], entries: list[Entry]) -> None:
+    for index, entry in enumerate(entries):
+        validated = [{x["tokens"]: x["val/loss"] for x in run.rows if x.get("val/loss")} for run in entry.runs]
+        tokens = np.array(sorted(set.intersection(*map(set, validated))))
+        losses = np.mean([[by_tokens[count] for count in tokens] for by_tokens in validated], 0)
+        speed = median(entry.speeds.get(TRAINING, [math.nan]))
+        for axes, per_token in zip(panels, (1, entry.runs[0].about["flops_per_token"], 1 / speed), strict=True):
+            axes.plot(tokens * float(per_token), losses, label=_label(entry), **line_style(index))
+    for axes, label in zip(panels, ("tokens", "FLOPs", "seconds of training"), strict=True):
+        axes.set(xlabel=label, ylabel="nats per token")
         axes.xaxis.set_major_formatter(short_number)
-    row[0].set_ylabel("nats per token")
-    row[0].legend()
+    _legend(panels[0])
 
 
-def _binned(run: Run) -> tuple[np.ndarray, np.ndarray]:
-    targets, nats = map(np.array, run.loss_by_position())
-    bins = np.arange(len(targets)) * min(POSITION_BINS, len(targets)) // len(targets)
-    counts = np.bincount(bins, targets)
-    seen = counts > 0
-    positions, losses = (np.bincount(bins, x)[seen] / counts[seen] for x in (targets * np.arange(len(targets)), nats))
-    return positions, losses
+def _positions(top: Any, bottom: Any, comparison: Comparison) -> None:
+    baseline = {run.seed: by_position(*run.loss_by_position)[1] for run in comparison.base.runs}
+    for index, entry in enumerate(comparison.entries):
+        positions, losses = entry.positions()
+        top.plot(positions, losses, label=_label(entry), **line_style(index))
+        if entry is not comparison.base and comparison.difference(entry, LOSS):
+            runs = [run for run in entry.runs if run.seed in baseline]
+            pairs = np.array([(by_position(*run.loss_by_position)[1], baseline[run.seed]) for run in runs])
+            value, _, high = np.array([paired_difference(*pair) for pair in pairs.T], float).T
+            # Side by side, so that the bars do not hide one another.
+            shift = (index / len(comparison.entries) - 0.5) * positions[0] * 0.8
+            bottom.errorbar(positions + shift, value, high - value, elinewidth=0.4, **line_style(index))
+    bottom.axhline(0, color="black", linewidth=0.6)
+    bottom.sharex(top)
+    top.set(ylabel="nats per token")
+    bottom.set(xlabel="position in the context", ylabel="minus the baseline's")
+    _legend(top)
 
 
-def _positions(row: Any, entries: list[Entry]) -> None:
-    baseline = _binned(entries[0].runs[0])[0], np.mean([_binned(run)[1] for run in entries[0].runs], 0)
-    for entry in entries:
-        x = _binned(entry.runs[0])[0]
-        curves = np.array([_binned(run)[1] for run in entry.runs])
-        _band(row[0], x, curves, entry.name)
-        _band(row[1], x, curves - np.interp(x, *baseline), entry.name)
-    row[0].set(xlabel="position", ylabel="nats per token")
-    row[1].set(xlabel="position", ylabel=f"minus {entries[0].name}'s")
-    row[0].legend()
+def _rates(axes: Any, comparison: Comparison) -> None:
+    search = comparison.search
+    for index, entry in enumerate(comparison.entries):
+        if entry.name in search.jobs:
+            losses = search.losses(entry.name)
+            best = search.best(entry.name)
+            axes.plot(list(losses), list(losses.values()), label=_label(entry), **line_style(index))
+            axes.plot(best, losses[best], "o", markersize=7, fillstyle="none", color="black", markeredgewidth=0.6)
+    axes.set(xscale="log", xlabel="learning rate (none drawn where it diverged)", ylabel="validation loss")
+    axes.set_xticks(list(losses), [f"{rate:g}" for rate in losses])
+    axes.minorticks_off()
+    _legend(axes)
+
+
+def _needles(panels: list[Any], entries: list[Entry], task: str) -> None:
+    for axes, entry in zip(panels, entries, strict=False):
+        draw_map(axes, [cell for cell in entry.cells() if cell.task == task])
+        axes.set(title=_label(entry), xlabel="", ylabel="")
+    for axes in panels[len(entries) :]:
+        axes.set_axis_off()
+    panels[0].figure.supylabel("depth (0 start, 1 question)", fontsize="medium")
+    panels[0].figure.supxlabel("prompt length (tokens)\n" + LEGEND.replace("    ", "\n"), fontsize="medium")
+
+
+def _costs(panels: list[Any], entries: list[Entry]) -> None:
+    for axes, figure in zip(panels, (TRAINING, DECODING, "peak MB", "cache kB"), strict=True):
+        for place, entry in enumerate(entries):
+            values = entry.speeds.get(figure) or list(entry.by_seed(figure).values()) or [entry.facts.get(figure, 0)]
+            axes.barh(place, median(values), color="0.75")
+            if len(values) > 1:
+                axes.plot(values, [place] * len(values), "k|", markersize=4, markeredgewidth=0.5)
+        _list_names(axes, entries)
+        axes.xaxis.set_major_formatter(short_number)
+        axes.set_xlabel(figure)

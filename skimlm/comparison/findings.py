@@ -1,103 +1,135 @@
-"""What a comparison shows, as tables and sentences."""
+"""What a comparison shows: each variant against the baseline, and against the window control."""
 
 from collections.abc import Iterator
-from statistics import fmean
+from dataclasses import dataclass
+from statistics import fmean, median
 
-from skimlm.comparison.runs import Entry, Run
-from skimlm.runs.folder import Row
+from skimlm.comparison.fairness import PARAMETER_TOLERANCE, listed, unequal_training
+from skimlm.comparison.rates import RateSearch
+from skimlm.comparison.runs import Entry
+from skimlm.comparison.statistics import Estimate, paired_difference, paired_ratio
+from skimlm.comparison.timing import DECODING, TRAINING
+from skimlm.system.terminal import counted
 
-FACTS = "hardware", "devices", "commit", "skimlm", "python", "torch", "triton", "lightning", "transformers", "datasets"
-
-
-def far_accuracy(run: Run) -> float | None:
-    """Over the cells within the training length that are not at the question itself. All runs share these."""
-    far = [cell.accuracy for cell in run.cells if not cell.past_training_length and cell.depth <= 0.5]
-    return fmean(far) if far else None
-
-
-def summary(entries: list[Entry]) -> list[Row]:
-    rows = []
-    for entry in entries:
-        losses = entry.values("validation loss")
-        needles = [x for run in entry.runs if (x := far_accuracy(run)) is not None]
-        known = {figure: entry.values(figure) for figure in entry.runs[0].figures}
-        means = {figure: None if None in values else fmean(values) for figure, values in known.items()}
-        rows.append({
-            "attention": entry.name,
-            "seeds": len(entry.runs),
-            "validation loss": means.pop("validation loss"),
-            "spread": max(losses) - min(losses) if len(losses) > 1 else None,
-            "needles": fmean(needles) if needles else None,
-            "needle spread": max(needles) - min(needles) if len(needles) > 1 else None,
-            **means,
-        })  # fmt: skip
-    return rows
+LOSS = "validation loss"
+FAR = "loss on far repeats"
+REST = "loss on the rest"
 
 
-def verdicts(entries: list[Entry]) -> Iterator[str]:
-    base, *others = entries
-    rows = summary(entries)
-    control_ties = False
-    for entry, row in zip(others, rows[1:], strict=True):
-        # Losses per token do not compare across tokenizers.
-        same_tokens = len({x.runs[0].config["data"]["tokenizer"] for x in (base, entry)}) == 1
-        figure = "validation loss" if same_tokens else "bits per byte"
-        ours = entry.values(figure)
-        theirs = base.values(figure)
-        gap = fmean(ours) - fmean(theirs)
-        spread = max(max(x) - min(x) for x in (ours, theirs))
-        control_ties |= (base.name, entry.name) == ("dense", "window") and gap <= spread
-        if min(len({run.config["seed"] for run in x.runs}) for x in (base, entry)) < 2:
-            meaning = "One seed cannot tell that from chance"
-        else:
-            meaning = f"That lies {'within' if abs(gap) <= spread else 'outside'} the spread over seeds, {spread:.4f}"
-        training, decoding = (row[key] / rows[0][key] for key in ("training tokens/s", "decoding tokens/s"))
-        yield (
-            f"{entry.name}: {figure} {abs(gap):.4f} ({abs(gap) / fmean(theirs):.1%}) {'above' if gap > 0 else 'below'} "
-            f"{base.name}'s. {meaning}. It trains at {training:.2f}× and decodes at {decoding:.2f}× the speed."
-        )
-    if control_ties:
-        yield (
-            "Inconclusive: the window does as well as dense attention, so these losses cannot show what a sparse "
-            "attention misses of the far context. Train a larger model, for longer, or on longer documents."
-        )
+def baseline_first(entries: list[Entry], name: str | None) -> list[Entry]:
+    """By default the strongest dense variant, which is the hardest to match. Bits compare across tokenizers."""
+    figure = "bits per byte" if all(entry.mean("bits per byte") for entry in entries) else LOSS
+    candidates = [entry for entry in entries if (entry.name == name if name else entry.kind == "dense")]
+    base = min(candidates or entries[:1], key=lambda entry: (entry.name != "dense", entry.mean(figure)))
+    return [base, *(entry for entry in entries if entry is not base)]
 
 
-def inequalities(entries: list[Entry]) -> Iterator[str]:
-    """Anything besides the attention that differs between the runs."""
-
-    def facts(entry: Entry, run: Run) -> Row:
-        shared = {key: value for key, value in run.settings.items() if not key.startswith("attention.")}
-        about = {key: run.about.get(key) for key in FACTS} | {"the tokens": run.about["data_fingerprint"][:8]}
-        return shared | about | {"the seeds": sorted(one.config["seed"] for one in entry.runs)}
-
-    known = [(entry.name, facts(entry, run)) for entry in entries for run in entry.runs]
-    for key in known[0][1]:
-        if len({str(found.get(key)) for _, found in known}) > 1:
-            yield f"{key}: " + ", ".join(dict.fromkeys(f"{name} has {found.get(key)}" for name, found in known))
-    counts = {entry.name: entry.values("parameters")[0] for entry in entries}
-    if max(counts.values()) > 1.02 * min(counts.values()):
-        listed = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
-        yield f"parameters: {listed}. match_parameters=true evens them out"
+def paired(figure: str, *entries: Entry) -> list[list[float]]:
+    """Each one's values on the seeds that all have. Unequal training leaves none."""
+    values = [entry.by_seed(figure) for entry in entries]
+    seeds = [] if unequal_training(*entries) else sorted(set.intersection(*map(set, values)))
+    return [[one[seed] for seed in seeds] for one in values]
 
 
-def every_run(entries: list[Entry], best: list[Entry]) -> list[Row]:
-    """With the settings that a sweep varied."""
-    settings = [entry.runs[0].settings for entry in entries]
-    keys = dict.fromkeys(key for one in settings for key in one if key != "attention._target_")
-    of_attention = lambda key, name: [s.get(key) for s, e in zip(settings, entries, strict=True) if e.name == name]  # noqa: E731
-    swept = [key for key in keys if any(len(set(map(str, of_attention(key, entry.name)))) > 1 for entry in best)]
-    return [
-        {"folder": str(run.folder.path), "attention": entry.name, "seed": run.config["seed"], "shown": entry in best}
-        | {key: run.settings.get(key) for key in swept}
-        | {key: run.figures[key] for key in ("validation loss", "bits per byte")}
-        | {key: run.about.get(key) for key in FACTS}
-        for entry in entries
-        for run in entry.runs
-    ]
+@dataclass(frozen=True)
+class Comparison:
+    entries: list[Entry]  # the baseline first
+    search: RateSearch
+    timed_on: str
+
+    @property
+    def base(self) -> Entry:
+        return self.entries[0]
+
+    @property
+    def control(self) -> Entry | None:
+        """The strongest window that was trained as a dense baseline was."""
+        windows = [x for x in self.entries if x.kind == "window" and not x.facts["not sparse"]]
+        fair = [x for x in windows if self.base.kind == "dense" and paired(LOSS, x, self.base)[0]]
+        return min(fair, key=lambda x: x.mean(LOSS) or 0, default=None)
+
+    def difference(self, entry: Entry, figure: str) -> Estimate | None:
+        ours, theirs = paired(figure, entry, self.base)
+        return paired_difference(ours, theirs) if ours else None
+
+    def relative(self, entry: Entry, figure: str) -> Estimate | None:
+        """The difference, over the baseline's mean on the same seeds."""
+        theirs = paired(figure, entry, self.base)[1]
+        difference = self.difference(entry, figure)
+        return difference.scaled(1 / fmean(theirs)) if difference and any(theirs) else None
+
+    def gain_kept(self, entry: Entry, figure: str) -> Estimate | None:
+        """Of what dense attention gains over the window. None if it gains nothing."""
+        if self.control is None:
+            return None
+        ours, window, dense = paired(figure, entry, self.control, self.base)
+        kept, gains = ([a - b for a, b in zip(window, losses, strict=True)] for losses in (ours, dense))
+        return paired_ratio(kept, gains) if sum(gains) > 0 else None
+
+    def speed(self, entry: Entry, timed: str) -> Estimate | None:
+        """Over the baseline's in the same round: the median, the lowest and the highest."""
+        ratios = [a / b for a, b in zip(entry.speeds.get(timed, []), self.base.speeds.get(timed, []), strict=False)]
+        return Estimate(median(ratios), min(ratios), max(ratios)) if ratios else None
+
+    def verdicts(self) -> Iterator[str]:
+        return (f"{entry.name}: {' '.join(self._verdict(entry))}" for entry in self.entries[1:])
+
+    def _verdict(self, entry: Entry) -> Iterator[str]:
+        base = self.base
+        if keys := unequal_training(entry, base):
+            yield f"no verdict, because it was not trained as {base.name} was. They differ in {', '.join(keys)}."
+            return
+        if (loss := self.relative(entry, LOSS)) is None:
+            yield f"no verdict, because it shares no seed with {base.name}."
+            return
+        seeds = len(paired(LOSS, entry, base)[0])
+        meaning = ["Chance could explain that.", "It is worse.", "It is better."][loss.sign]
+        yield f"validation loss {loss.text('+.1%')} against {base.name}, on {counted(seeds, 'seed')}."
+        yield meaning if seeds > 1 else "One seed cannot tell that from chance."
+        size = entry.runs[0].about["parameters"] / base.runs[0].about["parameters"]
+        if max(size, 1 / size) > PARAMETER_TOLERANCE:
+            yield f"It has {size:.2f}× the parameters."
+        if far := self.relative(entry, FAR):
+            kept = None if entry is self.control else self.gain_kept(entry, FAR)
+            share = f", so it keeps {kept.text('.0%')} of the gain over the window" if kept else ""
+            yield f"On far repeats {far.text('+.1%')}{share}."
+        reason = entry.facts["not sparse"]
+        yield f"It {reason}" if reason else f"It does {entry.facts['work']:.2f} of dense attention's work."
+        speeds = {verb: self.speed(entry, timed) for verb, timed in (("trains", TRAINING), ("decodes", DECODING))}
+        yield f"It {' and '.join(f'{verb} at {x.value:.2f}×' for verb, x in speeds.items() if x)} the speed."
+
+    def warnings(self) -> Iterator[str]:
+        yield from self._about_the_control()
+        yield from self.search.edges()
+        if reason := self.base.facts["not sparse"]:
+            yield f"{self.base.name} {reason}"
+        if changed := [(x.name, module) for x in self.entries for module in x.facts["changed code"]]:
+            yield (
+                f"Outdated: code has changed since training: {listed(changed)}. The validation losses are the old "
+                "code's, and the needles, far repeats and speeds are today's."
+            )
+        for entry in self.entries:
+            if TRAINING not in entry.speeds:
+                yield f"{entry.name}'s training was not timed, because a step does not fit on one device here."
+            for run in entry.repeats:
+                yield f"{run.folder.path} is left out, because {entry.name} already has a run with seed {run.seed}."
+
+    def _about_the_control(self) -> Iterator[str]:
+        if self.control is None:
+            yield (
+                "No control: without dense attention as the baseline and a window that was trained in the same way, "
+                "nothing shows whether these models use the far context at all. Add them with attentions=[...]."
+            )
+            return
+        mean, far = (self.difference(self.control, figure) for figure in (LOSS, FAR))
+        if not _shows_a_gain(mean):
+            instead = "Far repeats do set them apart, so judge by those, or train" if _shows_a_gain(far) else "Train"
+            yield (
+                "Inconclusive: dense attention does not clearly beat the window, so the validation loss cannot show "
+                f"what a sparse attention misses of the far context. {instead} a larger model, for longer, on longer "
+                "documents or on more seeds."
+            )
 
 
-def shown(value: object) -> str:
-    if not isinstance(value, float):
-        return "" if value is None else str(value)
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.4g}"
+def _shows_a_gain(gain: Estimate | None) -> bool:
+    return gain is not None and (gain.value if gain.low is None else gain.low) > 0

@@ -1,34 +1,25 @@
-"""Reading finished runs, grouping them by seed, and measuring what training did not."""
+"""Reading finished runs, and grouping those that differ in their seed alone."""
 
 import json
-import time
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
 
-import torch
+import numpy as np
 
-from skimlm.data.puzzles import stretch
+from skimlm.comparison.request import digest
 from skimlm.errors import UserError
+from skimlm.evaluation.context import TextScore, by_position
 from skimlm.evaluation.needle.cell import Cell
-from skimlm.evaluation.needle.grid import Grid
-from skimlm.evaluation.needle.report import evaluate
-from skimlm.evaluation.needle.scoring import NeedleTest
-from skimlm.model.decoder import Decoder
-from skimlm.model.generation import prefill, stream
 from skimlm.runs.folder import Row, RunFolder, read_json
-from skimlm.runs.load_settings import LoadSettings
-from skimlm.runs.loaded_model import LoadedModel
 from skimlm.settings import attention_name, flatten
-from skimlm.system.paths import is_writable
+from skimlm.training.config import RunConfig
+from skimlm.training.optimizer import learning_rate
 
-DECODE_STEPS = 32
-MOST_REPLIES = 16
-DECODE_SECONDS = 1.0
 # These change how a run is watched or placed, and not what it learns.
 INCIDENTAL = (
     "seed",
@@ -36,6 +27,8 @@ INCIDENTAL = (
     "checkpoint.",
     "needle.",
     "data.workers",
+    "data.path",  # the tokens stand for these two
+    "data.validation",
     "trainer.max_minutes",
     "trainer.validate_",
     "trainer.callbacks",
@@ -50,79 +43,87 @@ class Run:
     about: dict[str, Any]
     rows: list[Row]
     cells: list[Cell] = field(default_factory=list)
-    decoding: Row = field(default_factory=dict)
+    score: TextScore | None = None
 
     @classmethod
     def read(cls, path: Path) -> "Run":
         folder = RunFolder(path)
         if not (folder.config_file.exists() and folder.about_file.exists()):
             raise UserError(f"{path} is not a run folder: name folders that train.py wrote")
-        run = cls(folder, folder.read_config(), folder.read_about(), folder.read_metrics())
-        if (
-            run.config["trainer"]["max_steps"] not in folder.saved_steps()
-            or not run.rows
-            or "val/loss" not in run.rows[-1]
-        ):
+        run = cls(folder, RunConfig.parse(folder.read_config()).plain(), folder.read_about(), folder.read_metrics())
+        if folder.diverged():
+            raise UserError(f"{path} diverged: leave it out")
+        if run.config["trainer"]["max_steps"] not in folder.saved_steps() or "val/loss" not in (run.rows or [{}])[-1]:
             raise UserError(f"{path} has not finished: resume it, or leave it out")
         return run
 
     @property
+    def seed(self) -> int:
+        return self.config["seed"]
+
+    @property
+    def length(self) -> int:
+        return self.config["data"]["seq_len"]
+
+    @cached_property
     def settings(self) -> dict[str, Any]:
-        return {key: value for key, value in flatten(self.config).items() if not key.startswith(INCIDENTAL)}
+        """All that decides what it learned, but for its seed and its code."""
+        config = RunConfig.parse(self.config)
+        planned = (learning_rate(config.optimizer, row["step"], config.trainer.max_steps) for row in self.rows)
+        rates = [row["lr"] for row in self.rows]
+        as_planned = all(map(math.isclose, rates, planned))
+        return {key: x for key, x in flatten(self.config).items() if not key.startswith(INCIDENTAL)} | {
+            "data.tokens": self.about["data_fingerprint"][:8],
+            "optimizer.rates": "as set" if as_planned else f"changed on resuming (mean {fmean(rates):.4g})",
+        }
 
     @property
     def figures(self) -> Row:
-        return self._training_figures | self.decoding
-
-    @cached_property
-    def _training_figures(self) -> Row:
-        last = self.rows[-1]
-        return {
-            "validation loss": last["val/loss"],
-            "bits per byte": last["val/bits_per_byte"],
+        # The cells within the training length that are not at the question itself. All runs share these.
+        far = [cell.accuracy for cell in self.cells if not cell.past_training_length and cell.depth <= 0.5]
+        return (self.score.figures() if self.score else {}) | {
+            "validation loss": self.rows[-1]["val/loss"],
+            "bits per byte": self.rows[-1]["val/bits_per_byte"],
+            "needles": fmean(far) if far else None,
             "parameters": self.about["parameters"],
-            "training tokens/s": median(row["tokens_per_second"] for row in self.rows),
-            "peak MB": max(row["peak_memory_bytes"] for row in self.rows) / 1e6,
+            "peak MB": self._peak_bytes / 1e6,
         }
 
+    @cached_property
+    def _peak_bytes(self) -> int:
+        return max(row["peak_memory_bytes"] for row in self.rows)
+
+    @cached_property
     def loss_by_position(self) -> tuple[list[float], list[float]]:
         saved = read_json(self.folder.positions_file)
         return saved["targets"], saved["nats"]
 
-    def evaluate(self, grid: Grid, haystack: str, loading: dict[str, Any], decode_length: int, spare: Path) -> None:
-        """The needle results go into the run's folder, or into `spare` if that is read-only."""
-        loaded = LoadedModel.load(LoadSettings(checkpoint=str(self.folder.path), **loading))
-        test = NeedleTest(loaded, grid, haystack)
-        out = self.folder.path / "needle"
-        self.cells, _ = evaluate(test, out if is_writable(out) else spare, self.folder)
 
-        model = loaded.model
-        prompt = stretch(test.haystack, 0, decode_length).tolist()
-        with torch.inference_mode():
-            cache = model.new_cache(decode_length)
-            prefill(model, [prompt], cache)
-        self.decoding = {"decoding tokens/s": _decoding_speed(model, prompt), "cache kB": cache.nbytes / 1e3}
-
-
-def _decoding_speed(model: Decoder, prompt: list[int]) -> float:
-    """The best of several replies, because a small model's is so short that any other work on the machine skews it."""
-    steps: list[float] = []
-    deadline = time.perf_counter() + DECODE_SECONDS
-    while not steps or (len(steps) < MOST_REPLIES and time.perf_counter() < deadline):
-        stamps = [time.perf_counter() for _ in stream(model, [prompt[:-DECODE_STEPS] or prompt], DECODE_STEPS)]
-        steps.append(median(after - before for before, after in pairwise(stamps)))
-    return 1 / min(steps)
-
-
-@dataclass
+@dataclass(eq=False)
 class Entry:
-    """Runs that differ in their seed alone."""
+    """A variant's runs, one for each seed."""
 
     name: str
     runs: list[Run]
+    repeats: list[Run] = field(default_factory=list)  # of a seed that it has already, which are no new evidence
+    facts: Row = field(default_factory=dict)  # about its model
+    speeds: dict[str, list[float]] = field(default_factory=dict)  # tokens per second in each round, by what was timed
 
-    def values(self, figure: str) -> list[float]:
-        return [run.figures[figure] for run in self.runs]
+    @property
+    def kind(self) -> str:
+        return attention_name(self.runs[0].config["attention"])
+
+    def by_seed(self, figure: str) -> dict[int, float]:
+        return {run.seed: value for run in self.runs if (value := run.figures.get(figure)) is not None}
+
+    def mean(self, figure: str) -> float | None:
+        values = self.by_seed(figure).values()
+        return fmean(values) if len(values) == len(self.runs) else None
+
+    def positions(self) -> tuple[np.ndarray, np.ndarray]:
+        """A few positions in the context, and the mean validation loss around each."""
+        positions, losses = np.mean([by_position(*run.loss_by_position) for run in self.runs], 0)
+        return positions, losses
 
     def cells(self) -> list[Cell]:
         """Needle cells with the seeds' samples pooled."""
@@ -137,16 +138,28 @@ class Entry:
 
 
 def group(runs: list[Run]) -> list[Entry]:
+    """Each distinct configuration, named by its attention and by what sets it apart from others of that attention."""
     alike = defaultdict(list)
     for run in runs:
-        alike[json.dumps(run.settings, sort_keys=True)].append(run)
-    return [Entry(attention_name(same[0].config["attention"]), same) for same in alike.values()]
+        alike[json.dumps(_identity(run), sort_keys=True)].append(run)
+    entries = []
+    for same in alike.values():
+        seeds = [run.seed for run in same]
+        firsts = [run for index, run in enumerate(same) if seeds.index(run.seed) == index]
+        entries.append(Entry("", firsts, [run for run in same if run.folder not in [x.folder for x in firsts]]))
+    for entry in entries:
+        own = _identity(entry.runs[0])
+        keys = differing([_identity(other.runs[0]) for other in entries if other.kind == entry.kind])
+        ends = [key.rpartition(".")[2] for key in keys]
+        labels = [f"{end if ends.count(end) == 1 else key}={own.get(key)}" for key, end in zip(keys, ends, strict=True)]
+        entry.name = " ".join([entry.kind, *labels])
+    return entries
 
 
-def best_of_each(entries: list[Entry]) -> list[Entry]:
-    """By bits per byte, which compares across tokenizers. Dense comes first, as the baseline."""
-    names = sorted(dict.fromkeys(entry.name for entry in entries), key=lambda name: name != "dense")
-    figure = "bits per byte" if all(all(x.values("bits per byte")) for x in entries) else "validation loss"
-    if figure != "bits per byte" and len({x.runs[0].config["data"]["tokenizer"] for x in entries}) > 1:
-        raise UserError("these runs have different tokenizers, and one loses text, so no loss compares: leave it out")
-    return [min((x for x in entries if x.name == name), key=lambda x: fmean(x.values(figure))) for name in names]
+def _identity(run: Run) -> Row:
+    return run.settings | {"code": digest(run.about["code"]) if run.about.get("code") else "unknown"}
+
+
+def differing(settings: list[Row]) -> list[str]:
+    keys = dict.fromkeys(key for one in settings for key in one)
+    return [key for key in keys if len({str(one.get(key)) for one in settings}) > 1]

@@ -45,7 +45,7 @@ class RunFolder:
 
     @property
     def about_file(self) -> Path:
-        """The wandb run id, parameter counts, the commit, library versions and hardware."""
+        """The wandb run id, parameter counts, the code and its commit, library versions and hardware."""
         return self.path / "run.json"
 
     @property
@@ -81,6 +81,11 @@ class RunFolder:
         return (
             self.about_file.exists() and not self.validation_losses() and not any(self.path.glob("checkpoints/step_*"))
         )
+
+    def diverged(self) -> bool:
+        """Whether its last step was not finite."""
+        last = next(reversed(self.read_metrics()), {})
+        return any(last.get(key, 0) is None for key in ("train/loss", "train/attention_loss", "grad_norm", "val/loss"))
 
     def read_config(self) -> dict[str, Any]:
         try:

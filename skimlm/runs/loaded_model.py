@@ -1,6 +1,7 @@
 """A trained model made ready for use, with what is known about its training."""
 
 import hashlib
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from skimlm.data.tokenizer import Tokenizer
 from skimlm.model.decoder import Decoder
 from skimlm.model.ops.backend import resolve_backend
 from skimlm.model.origin import Origin
+from skimlm.runs.code import code_digests
 from skimlm.runs.folder import RunFolder
 from skimlm.runs.load_settings import LoadSettings
 from skimlm.runs.saved_model import SavedModel
@@ -51,8 +53,9 @@ class LoadedModel:
     def title(self) -> str:
         return attention_name(self.attention) + (f" at step {self.step:,}" if self.step else "")
 
-    def weights_digest(self) -> str:
-        digest = hashlib.sha256()
+    def identity(self, setup: object) -> str:
+        """Names a result that is kept: by the weights, the code that runs them, and the rest of its setup."""
+        digest = hashlib.sha256(json.dumps([code_digests(self.model), setup], sort_keys=True).encode())
         for parameter in self.model.parameters():
             digest.update(parameter.detach().cpu().view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        return digest.hexdigest()[:16]

@@ -35,6 +35,7 @@ LATER_SETTINGS: dict[str, Any] = {  # which that release lacked
     "attention": {"selector_loss", "selector_queries"},
     "data": {"needles": {"key_weight", "tokens_per_fact"}},
     "trainer": {"callbacks", "loggers"},
+    "logger": {"group"},
 }
 SHARE = 20  # one part in this many is held out, and the choice is made among this many times the wanted size
 STRETCH = 4  # a whole document may be this many times the wanted size, if there are no smaller ones

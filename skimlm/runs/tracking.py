@@ -30,7 +30,7 @@ class Tracker:
                     f"To upload: wandb login && wandb sync {folder.path}/wandb/offline-*"
                 )
             self._run = wandb.init(
-                **{key: config["logger"][key] for key in ("project", "entity", "tags")},
+                **{key: config["logger"].get(key) for key in ("project", "entity", "tags", "group")},
                 id=folder.read_about()["wandb_run_id"],
                 name=folder.path.resolve().name,
                 dir=folder.path,

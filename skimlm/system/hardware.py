@@ -16,6 +16,7 @@ import torch
 
 import skimlm
 from skimlm.errors import UserError
+from skimlm.system.terminal import counted
 
 # TFLOP/s in bf16 without sparsity, from NVIDIA's data sheets. Lightning's table lacks the H200 and misreads others.
 PEAK_TFLOPS = {
@@ -89,7 +90,7 @@ def _linux_bytes(file: str, field: str) -> int:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    return f"{platform.machine()} CPU, {counted(torch.get_num_threads(), 'thread')}"
 
 
 def peak_flops(name: str, dtype: torch.dtype) -> float | None:

@@ -13,21 +13,40 @@ STYLE: Any = {
     "axes.spines.right": False,
     "legend.frameon": False,
     "font.size": 9,
+    "pdf.fonttype": 42,  # TrueType. Publishers refuse the default, Type 3
 }
+PRINTED: Any = {"font.size": 7, "axes.titlesize": 7.5, "axes.linewidth": 0.6, "savefig.dpi": 220}
+COLUMN = 3.25  # inches: one column of a two-column paper
+COLOURS = "black", "#999999", "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7"  # mostly Okabe and Ito's
+MARKERS = "osD^vPX*<>h"
+DASHES = "-", "--", "-.", ":"
 
 
 @contextmanager
-def picture(*paths: Path, rows: int = 1, columns: int = 1, size: tuple[float, float] = (6, 3.8)) -> Iterator[Any]:
+def picture(
+    *paths: Path, rows: int = 1, columns: int = 1, size: tuple[float, float] = (6, 3.8), printed: bool = False
+) -> Iterator[Any]:
     """Yields a `[rows, columns]` array of axes, each of `size` inches, then saves to each path."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(STYLE | (PRINTED if printed else {"savefig.dpi": 130})):
         figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
         yield figure.subplots(rows, columns, squeeze=False)
         for path in paths:
             with replacing(path) as file:
-                figure.savefig(file, format=path.suffix[1:], dpi=130)
+                figure.savefig(file, format=path.suffix[1:])
+
+
+def line_style(index: int) -> dict[str, Any]:
+    """Markers and dashes tell lines apart without their colours."""
+    return {
+        "color": COLOURS[index % len(COLOURS)],
+        "marker": MARKERS[index % len(MARKERS)],
+        "linestyle": DASHES[index % len(DASHES)],
+        "linewidth": 0.9,
+        "markersize": 3,
+    }
 
 
 def short_number(value: float, _: object = None) -> str:

@@ -77,6 +77,17 @@ def duration(seconds: float) -> str:
     return f"{seconds / factor:,.{int(seconds < 10 * factor)}f} {unit}"
 
 
+def shown(value: object) -> str:
+    """In a table's cell."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.4g}"
+    return "" if value is None else str(value)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def command_line(script: str, **settings: object) -> str:
     """A command in the form that this process was started in: installed, or from a checkout."""
     path = Path(__file__).parents[2] / ("train.py" if script == "train" else f"scripts/{script}.py")

@@ -1,20 +1,16 @@
 """Training from Python, in this process or in one of its own."""
 
-import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
-import skimlm
 from skimlm.cli.command import as_override, composed
 from skimlm.cli.user_configs import user_configs
 from skimlm.errors import UserError
 from skimlm.runs.folder import RunFolder
 from skimlm.training.launch import PATHS, Launch, make_plan
 from skimlm.training.placement import Placement, is_launched_for_us
+from skimlm.training.processes import train_apart
 from skimlm.training.run import train
-from skimlm.training.stopping import OUT_OF_TIME, stop_signals
+from skimlm.training.stopping import OUT_OF_TIME
 
 
 def train_here(arguments: list[str]) -> RunFolder:
@@ -38,23 +34,3 @@ def _train(arguments: list[str]) -> RunFolder:
     if code not in (0, OUT_OF_TIME):
         raise UserError("training failed, for the reason that is printed above")
     return plan.folder
-
-
-def train_apart(overrides: list[str], variables: dict[str, str] | None = None) -> int:
-    """In a process of its own, so that its peak memory is its own and it can start more ranks. Returns its code."""
-    paths = [str(Path(skimlm.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    command = [sys.executable, "-m", "skimlm.scripts.train", *overrides]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | (variables or {})
-    # In a session of its own, a Ctrl-C reaches it once, from here. A second would make it stop without saving.
-    process = subprocess.Popen(command, env=environment, start_new_session=True)
-    received: list[int] = []
-
-    def pass_on(number: int, _: object) -> None:
-        received.append(number)
-        process.send_signal(number)
-
-    previous = {number: signal.signal(number, pass_on) for number in stop_signals()}
-    code = process.wait()
-    for number, handler in previous.items():
-        signal.signal(number, handler)
-    return 128 + received[0] if received else code if code >= 0 else 128 - code

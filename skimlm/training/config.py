@@ -78,6 +78,7 @@ class LoggerConfig(Settings):
     project: str
     entity: str | None
     tags: list[str]
+    group: str | None = None
 
 
 class RunConfig(Settings):

@@ -41,9 +41,17 @@ class Launch(Settings):
 
 
 def run_config(overrides: list[str]) -> RunConfig:
+    return RunConfig.parse(_composed(overrides)[1])
+
+
+def plan_of(overrides: list[str]) -> "Plan":
+    """What train.py would do with these."""
+    return make_plan(*_composed(overrides), overrides)
+
+
+def _composed(overrides: list[str]) -> tuple[Launch, dict[str, Any]]:
     settings = resolved(hydra.compose("train", overrides))
-    Launch.take_from(settings)
-    return RunConfig.parse(settings)
+    return Launch.take_from(settings), settings
 
 
 def typed_settings(settings: Mapping[str, Any], overrides: list[str]) -> dict[str, Any]:

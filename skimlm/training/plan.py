@@ -31,6 +31,7 @@ FIXED_ON_RESUME = (
     "optimizer.only_new",
     "init_from",
 )
+WATCHING = "needle.", "logger.group"  # how a run is evaluated or filed is no part of what it is
 CHOSEN_FOLDER = "SKIMLM_RUN_DIR"  # tells the other ranks, which Lightning starts with the same arguments
 
 
@@ -146,17 +147,12 @@ def _enter(config: RunConfig, path: Path) -> Plan:
     if not folder.failed_at_start():
         attention = keeping_no_selector_loss(earlier["attention"], config.attention)
         config = config.model_copy(update={"attention": attention})
-    changed = [item for item in differences(earlier, config.plain()).items() if not _is_grid(item[0])]
+    changed = [x for x in differences(earlier, config.plain()).items() if not x[0].startswith(WATCHING)]
     if changed and not folder.failed_at_start():
         key, (old, new) = changed[0]
         raise UserError(f"{path} holds a run with {key}={old}, not {new}: choose another run_dir, or use resume={path}")
     held = _lock(folder)
     return Plan(config, folder, folder.newest_checkpoint(), held=held)
-
-
-def _is_grid(key: str) -> bool:
-    """How a run is evaluated is no part of what it is."""
-    return key.startswith("needle.")
 
 
 def _lock(folder: RunFolder) -> BinaryIO | None:

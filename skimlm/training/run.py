@@ -9,6 +9,7 @@ from contextlib import closing
 from skimlm.data.forecast import tokens_to_store
 from skimlm.errors import UserError
 from skimlm.model.flops import parameters_in_use, training_flops_per_token
+from skimlm.runs.code import changed_modules, code_digests
 from skimlm.runs.tracking import Tracker
 from skimlm.system.hardware import provenance, reset_peak_memory
 from skimlm.system.paths import write_text
@@ -96,11 +97,15 @@ def _describe_run(run: RunState, plan: Plan) -> None:
     checkpoint = plan.checkpoint
     continues = checkpoint is not None and checkpoint.global_step in run.folder.saved_steps()
     earlier_id = checkpoint.wandb_run_id if checkpoint and continues else run.folder.read_about().get("wandb_run_id")
+    code = code_digests(run.learner.model)
+    earlier_code = (plan.parent or run.folder).read_about().get("code", {}) if checkpoint else code
     about = {
         "wandb_run_id": earlier_id or secrets.token_hex(6),
         "parameters": parameters_in_use(run.learner.model, run.config.data.seq_len),
         "flops_per_token": training_flops_per_token(run.learner.model, run.config.data.seq_len),
         "data_fingerprint": run.mixture.fingerprint,
+        "corpus_tokens": sum(len(store.train) for store in run.mixture.stores),
+        "code": earlier_code | dict.fromkeys(changed_modules(earlier_code, code), "changed during the run"),
         "devices": run.learner.placement.devices,
         **provenance(run.learner.placement.device),
     }

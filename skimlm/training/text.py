@@ -13,6 +13,10 @@ from skimlm.training.config import RunConfig
 from skimlm.training.plan import Plan
 
 
+class TextChanged(UserError):
+    pass
+
+
 def data_rules(plan: Plan) -> int:
     """A model that goes on with its own run's data keeps its validation text, because it was trained on the rest."""
     if plan.checkpoint:
@@ -63,5 +67,6 @@ class RunText:
             cause = (
                 f"{', '.join(changed)} would change the data" if changed else f"{', '.join(mixture.names)} has changed"
             )
-            raise UserError(f"{cause} since step {checkpoint.global_step}: resume on the same text, or start a new run")
+            advice = "resume on the same text, or start a new run"
+            raise TextChanged(f"{cause} since step {checkpoint.global_step}: {advice}")
         return mixture

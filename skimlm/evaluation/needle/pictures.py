@@ -29,7 +29,9 @@ def draw_map(axes: Any, cells: list[Cell], measure: str = "accuracy") -> Any:
         values[y, x] = value
         colour = "black" if value > (lowest + highest) / 2 else "white"
         label = f"{value:.2f}{'†' if cell.within_window_reach else ''}"
-        axes.text(x, y, label, ha="center", va="center", color=colour, fontsize=9 if len(lengths) < 8 else 7)
+        axes.text(
+            x, y, label, ha="center", va="center", color=colour, fontsize="medium" if len(lengths) < 8 else "small"
+        )
     past = {cell.length for cell in cells if cell.past_training_length}
     axes.set_xticks(range(len(lengths)), [f"{length:,}{'*' if length in past else ''}" for length in lengths])
     axes.set_yticks(range(len(depths)), [f"{depth:g}" for depth in depths])

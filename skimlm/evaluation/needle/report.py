@@ -1,6 +1,5 @@
 """Running a needle grid to the end, and writing it down: results, a table and pictures."""
 
-import hashlib
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -27,9 +26,9 @@ def evaluate(test: NeedleTest, out: Path, logged_to: RunFolder | None) -> tuple[
 
 
 def score_all(test: NeedleTest, out: Path) -> list[Cell]:
-    """Each cell is kept under `out/cells` as it finishes, and is never scored again for the same weights and setup."""
-    identity = json.dumps([test.loaded.weights_digest(), test.setup], sort_keys=True)
-    kept = out / "cells" / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+    """Each cell is kept under `out/cells` as it finishes, and is never scored again for the same model and setup."""
+    identity = test.loaded.identity(test.setup)
+    kept = out / "cells" / f"{identity}.json"
     known = [Cell(**cell) for cell in read_json(kept)["cells"]] if kept.exists() else []
     by_place = {(cell.task, cell.length, cell.depth): cell for cell in known}
     places = test.places()

@@ -143,7 +143,7 @@ class NeedleTest:
         for sample in range(self.grid.samples):
             rng = Random(f"{self.seed} {task} {sample}")
             puzzle = draw_puzzle(task, self.writer.wording, rng, held_out=True)
-            depths = [depth, rng.random(), rng.random()]
+            depths = [depth, *(rng.random() for _ in range(max(len(puzzle.facts) - 1, 2)))]
             start = int(rng.random() * max(len(source) - length, 0))
             episode = self.writer.write(puzzle, stretch(source, start, length), depths, length, as_prompt=True)
             yield episode, puzzle.questions[0]
