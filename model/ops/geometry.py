@@ -182,7 +182,7 @@ class Blocks(NamedTuple):
         """Of `count` blocks from block 1 on, given the attention on a document's compressed keys, `[..., keys]`."""
         block, stride, select_block, _ = self
         per_block = select_block // stride
-        scores = attention.new_zeros(*attention.shape[:-1], count)
+        scores = torch.zeros_like(attention[..., :count])  # in the same order in memory
         for begin in range(stride - block, select_block, stride):
             shared_tokens = min(begin + block, select_block) - max(begin, 0)
             scores.add_(attention[..., per_block + begin // stride :: per_block][..., :count], alpha=shared_tokens)

@@ -8,48 +8,51 @@ import torch
 from torch import Tensor
 
 from skimlm.model.ops.geometry import Band, Blocks, Layout, Ranking
-from skimlm.model.ops.reference.chunks import TILE_SCORES, hide, scale, widen
+from skimlm.model.ops.reference.chunks import LOG2E, TILE_SCORES, scale, widen
 
 
 class Span(NamedTuple):
     tokens: slice
     positions: Tensor  # [B, T]
     furthest: int
-    products: Tensor  # [B, KH, G, T, keys], with the keys counted from the start of the document
+    products: Tensor  # [B, KH, keys, G, T], with the keys counted from the start of the document
 
 
 @torch.no_grad()
-def far_blocks(q: Tensor, k_cmp: Tensor, blocks: Blocks, layout: Layout) -> Tensor:
-    """NSA's far blocks of each group, `[B, T, KH, far_count]`, or -1 for a query that reads all of its blocks."""
-    far = layout.positions.new_full((*q.shape[:2], k_cmp.shape[2], blocks.far_count), -1)
-    for tokens, positions, furthest, logits in _spans(q, k_cmp, blocks.compressed, blocks.sparse_from, layout):
-        hidden = torch.arange(logits.shape[-1], device=q.device) >= blocks.compressed.visible(positions)[1][..., None]
-        attention = logits.add_(hide(hidden, logits.dtype)[:, None, None]).softmax(-1).sum(2)
-        candidates = torch.arange(1, furthest // blocks.select_block - 1, device=q.device)
-        too_near = candidates > positions[:, None, :, None] // blocks.select_block - 2
-        scores = blocks.block_scores(attention, len(candidates)).nan_to_num_(0).masked_fill_(too_near, -1)
-        best = torch.nn.functional.pad(_highest(scores, blocks.far_count - 1) + 1, (1, 0)).transpose(1, 2)
-        far[:, tokens] = best.masked_fill(positions[..., None, None] < blocks.sparse_from, -1)
-    return far
+def far_blocks(q: Tensor, k_cmp: Tensor, lse: Tensor, blocks: Blocks, layout: Layout) -> Tensor:
+    """NSA's far blocks of each group, `[B, T, KH, far_count]`, or -1 for a query that reads all of its blocks.
+
+    `lse` is the compressed branch's. No key needs a mask, as a query sees all those that overlap its candidates.
+    """
+    far = layout.positions.new_zeros(*q.shape[:2], k_cmp.shape[2], blocks.far_count)
+    lse = lse.view(*far.shape[:3], 1, -1).permute(0, 2, 3, 4, 1).contiguous()
+    keys = widen(k_cmp) * (q.shape[3] ** -0.5 * LOG2E)
+    for tokens, positions, furthest, logits in _spans(q, keys, blocks.compressed, blocks.sparse_from, layout):
+        attention = logits.sub_(lse[..., tokens]).exp2_().sum(3).mT
+        scores = blocks.block_scores(attention, furthest // blocks.select_block - 2).nan_to_num_(0).contiguous()
+        candidates = torch.arange(1, scores.shape[3] + 1, device=q.device)
+        scores.masked_fill_(candidates > positions[:, None, :, None] // blocks.select_block - 2, -1)
+        far[:, tokens, :, 1:] = _highest(scores, blocks.far_count - 1).transpose(1, 2) + 1
+    return far.masked_fill_(layout.positions[..., None, None] < blocks.sparse_from, -1)
 
 
 def best_blocks(q: Tensor, k: Tensor, ranking: Ranking, layout: Layout) -> Tensor:
     own = layout.positions[..., None, None] // ranking.block_size
     picks = torch.arange(ranking.slots, device=q.device).repeat(*q.shape[:3], 1)
     per_block = ranking.block_size // ranking.stride
-    for span in _spans(q, k, ranking.band, ranking.sparse_from, layout, scaled=False):
+    for span in _spans(q, widen(k), ranking.band, ranking.sparse_from, layout):
         candidates = torch.arange(span.furthest // ranking.block_size, device=q.device)
-        scores = span.products[..., : len(candidates) * per_block].unflatten(-1, (-1, per_block)).amax(-1)
-        scores = scores.flatten(1, 2).transpose(1, 2).masked_fill(candidates >= own[:, span.tokens], -math.inf)
+        scores = span.products[:, :, : len(candidates) * per_block].unflatten(2, (-1, per_block)).amax(3)
+        scores = scores.permute(0, 4, 1, 3, 2).flatten(2, 3).masked_fill(candidates >= own[:, span.tokens], -math.inf)
         picks[:, span.tokens] = _highest(scores, ranking.slots)
     return picks.masked_fill_(picks >= own, -1)
 
 
-def _spans(q: Tensor, k: Tensor, band: Band, sparse_from: int, layout: Layout, scaled: bool = True) -> Iterator[Span]:
+def _spans(q: Tensor, k: Tensor, band: Band, sparse_from: int, layout: Layout) -> Iterator[Span]:
     """Those in which some query has a choice. They are so short that only the first token's document can have one."""
-    batch, tokens, heads, dim = q.shape
+    batch, tokens, heads, _ = q.shape
     highest = layout.positions.amax(0).tolist()
-    height = min(max(scale(q) * TILE_SCORES // (batch * heads * k.shape[1]), 64), sparse_from)
+    height = min(max(2 * scale(q) * TILE_SCORES // (batch * heads * k.shape[1]), 64), sparse_from)
     for begin in range(0, tokens, height):
         span = slice(begin, begin + height)
         furthest = max(highest[span])
@@ -61,10 +64,10 @@ def _spans(q: Tensor, k: Tensor, band: Band, sparse_from: int, layout: Layout, s
         else:
             columns = layout.starts[:, begin, None] // band.stride + torch.arange(key_count, device=q.device)
             keys = k[torch.arange(batch, device=q.device)[:, None], columns.clamp(max=k.shape[1] - 1)]
-        rows = (widen(q[:, span]) * (dim**-0.5 if scaled else 1)).unflatten(2, (k.shape[2], -1)).permute(0, 2, 3, 1, 4)
+        rows = widen(q[:, span]).unflatten(2, (k.shape[2], -1)).permute(0, 2, 3, 1, 4)
         with torch.autocast(q.device.type, enabled=False):
-            products = rows.flatten(2, 3) @ widen(keys).permute(0, 2, 3, 1)
-        yield Span(span, layout.positions[:, span], furthest, products.unflatten(2, rows.shape[2:4]))
+            products = keys.transpose(1, 2) @ rows.flatten(2, 3).mT
+        yield Span(span, layout.positions[:, span], furthest, products.unflatten(3, rows.shape[2:4]))
 
 
 def _highest(scores: Tensor, count: int) -> Tensor:
