@@ -3,9 +3,11 @@ import json
 import os
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
+from hydra.core.global_hydra import GlobalHydra
 from hypothesis import Phase, settings
 
 from skimlm.model.ops import backend
@@ -43,6 +45,28 @@ def self_check(request, monkeypatch, tmp_path_factory):
     monkeypatch.setattr(backend, "failed_checks", [])
     if selfcheck := sys.modules.get("skimlm.model.ops.selfcheck"):
         selfcheck.failure.cache_clear()
+
+
+@pytest.fixture
+def in_one_process(monkeypatch):
+    """A comparison's runs train here, and the fixture lists their settings. A process for each would take 7 s."""
+    from tests.helpers import run
+
+    started = []
+
+    def start(overrides, variables, log=None):
+        started.append(overrides)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(GlobalHydra.instance(), "hydra", None)
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            code, output = run("train", *overrides)
+        log.write(output.encode()) if log else print(output)
+        return SimpleNamespace(poll=lambda: code, wait=lambda: code, send_signal=passes)
+
+    monkeypatch.setattr("skimlm.training.processes.start", start)
+    monkeypatch.setattr("skimlm.comparison.timing.FEWEST_ROUNDS", 2)
+    return started
 
 
 def passes(*_):

@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 import torch
-from hydra.core.global_hydra import GlobalHydra
 
 import skimlm
 from skimlm.model.ops import Blocks
@@ -39,6 +38,7 @@ def shrinking(script, arguments):
         "prepare": training,
         "compare": grid if "runs=" in arguments else [*training, *grid, "seeds=[0]"],
         "needle": FEW_NEEDLES,
+        "score": ["lengths=[64]", "max_chars=500"],
         "generate": ["max_new_tokens=3"],
         "benchmark": ["cases=[]", "lengths=[8]", "phases=[train]", "preset=tiny", "vocab_size=257", "seconds=1e-6"],
         "harness": ["tasks=[local]", "include_path=tasks"],
@@ -66,20 +66,9 @@ def home(tmp_path_factory):
     return home
 
 
-def train_here(overrides, variables=None):
-    """A process for each run would take most of the time, and tests/test_compare.py covers that."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(GlobalHydra.instance(), "hydra", None)
-        for name, value in (variables or {}).items():
-            patch.setenv(name, value)
-        succeeds("train", *overrides)
-    return 0
-
-
 @pytest.fixture
-def at_home(home, tmp_path, monkeypatch):
+def at_home(home, tmp_path, monkeypatch, in_one_process):
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "home"))
-    monkeypatch.setattr("skimlm.comparison.series.train_apart", train_here)
     monkeypatch.syspath_prepend(tmp_path / "home")
     return tmp_path / "home"
 

@@ -37,7 +37,7 @@ from tests.helpers import (
     write_tokenizer,
 )
 
-TASKS = ["single", "multi_key", "multi_value", "multi_query", "passkey"]
+TASKS = ["single", "multi_key", "multi_value", "multi_query", "passkey", "variable_tracking"]
 BYTES, HAYSTACK = ByteTokenizer(), prose(3000)
 CHAT = "{{ bos_token }}user: {{ messages[0].content }}{{ eos_token }}assistant: "
 each_task = pytest.mark.parametrize("task", TASKS)
@@ -55,6 +55,12 @@ def reader(tokenizer):
 
     def answer(episode):
         text = tokenizer.decode(episode.ids[: episode.answers[0].start])
+        links = re.findall(r"\[(\d{5}|[A-Z]{3})([A-Z]{3})\]", text)
+        if links := links + [link[::-1] for link in re.findall(r"Let ([A-Z]{3}) = (\w+)\.", text)]:
+            equal = re.findall(r"\d{5}$|\d{5}(?= are$)", text)
+            for source, name in links:  # in the order of the text, so none may copy a later one
+                equal += [name] * (source in equal)
+            return Reply(tokenizer.encode(", ".join(equal[1:]) + "."), 0)
         facts = re.findall(r"\[([a-z]{4})(\d{5})\]", text) + re.findall(r"code of (.+?) is (\d{5})\.", text)
         asked = text[max(text.rfind("{"), text.rfind("The secret code"), text.rfind("The three")) :]
         values = [value for _, value in sorted((asked.index(key), value) for key, value in facts if key in asked)]
@@ -106,9 +112,8 @@ def test_every_length_is_exact_or_refused(task, wording):
         assert episode.answers[0].start == length and all(
             x in BYTES.decode(episode.ids[:length]) for x in question.values
         )
-    assert (
-        refused == list(range(64, 64 + len(refused))) and (wording == "natural" or not refused) and 449 not in refused
-    )
+    assert refused == list(range(64, 64 + len(refused))) and 449 not in refused
+    assert wording == "natural" or len(refused) == 8 * (task == "variable_tracking")
 
 
 @pytest.mark.slow
@@ -191,7 +196,7 @@ def test_the_confidence_interval():
     assert wilson_interval(0, 32) == pytest.approx((0, 0.107), abs=1e-3)
 
 
-@given(st.sampled_from(TASKS), st.integers(0, 99), st.integers(0, 1000))
+@given(st.sampled_from(TASKS[:-1]), st.integers(0, 99), st.integers(0, 1000))
 def test_lessons_weight_answers_that_their_own_episode_gives(task, step, seed):
     config = NeedleLessons(fraction=1, tasks=[task], answer_weight=5, start_length=96, curriculum_fraction=0.5)
     lessons, tokens = Lessons(config, BYTES, 400, 100), np.array(BYTES.encode(HAYSTACK[:401]))
@@ -208,6 +213,19 @@ def test_lessons_weight_answers_that_their_own_episode_gives(task, step, seed):
     assert [lessons.episode_length(n) for n in (0, 25, 50)] == [96, round(math.sqrt(96 * 400)), 400]
 
 
+@given(st.integers(0, 99), st.integers(0, 1000))
+def test_a_variable_tracking_lesson_weights_one_whole_chain_of_two(step, seed):
+    settings = dict(fraction=1, tasks=["variable_tracking"], answer_weight=5, start_length=96, curriculum_fraction=0.5)
+    tokens, weights = np.full(401, ord(".")), np.ones(400)
+    Lessons(NeedleLessons(**settings), BYTES, 400, 100).rewrite(tokens, weights, np.ones(400, bool), step, Random(seed))
+    text = BYTES.decode(tokens)
+    chains = re.findall(r"\[(\d{5})(\w{3})\](?=.*\[\2(\w{3})\].*\[\3(\w{3})\].*\{\*\1\2,\3,\4\})", text)
+    assert 6 * len(chains) == text.count("[") > 0
+    assert BYTES.decode(tokens[1:][weights == 5]) == "".join(",".join(chain[1:]) for chain in chains)
+    question = Question(["1"], ["AB", "CD"], ordered=False)
+    assert [question.is_answered_by(x) for x in (" CD and AB.", "AB,EF,CD", "AB,CDE")] == [True, False, False]
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     train(folder := tmp_path_factory.mktemp("run"), "needle.samples=2", "needle.depths=[0,1]", "needle.every_n_steps=4")
@@ -222,7 +240,7 @@ def cells(folder):
 def test_the_command_writes_results_and_pictures(trained):
     output = succeeds("needle", f"checkpoint={trained}", f"tasks=[{','.join(TASKS)}]")
     found = cells(trained / "needle")
-    assert len(found) == 30 and "experiment=needle teaches it" in output
+    assert len(found) == 36 and "experiment=needle teaches it" in output
     assert {(x["length"], x["past_training_length"]) for x in found} == {(96, False), (192, False), (384, True)}
     assert {x["within_window_reach"] for x in found} == {False, True} and set(found[0]["selected_by_layer"]) == {
         "0",

@@ -365,7 +365,8 @@ def test_a_bad_setting_stops_with_one_line_and_writes_nothing(tmp_path, monkeypa
 @pytest.mark.slow
 def test_help_and_a_wrong_key_load_no_torch(tmp_path):
     for script, argument in itertools.product(
-        ["train", "needle", "generate", "prepare", "compare", "benchmark", "export", "harness"], ["--help", "x=1"]
+        ["train", "needle", "generate", "prepare", "compare", "benchmark", "export", "harness", "score"],
+        ["--help", "x=1"],
     ):
         command = [sys.executable, "-X", "importtime", ROOT / f"scripts/{script}.py", argument]
         result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
