@@ -23,7 +23,7 @@ peers: []  # more of them, as module.function: see docs/speed.md
 cases: []  # several sweeps, each a set of changes to the settings from `attentions` to `inputs`
 goals: []  # figures to judge the rows by, as in conf/suite/goals.yaml
 tune: []  # time the default tiles, find and save this card's fastest for these shapes, and time those
-compile: auto  # the training step, ours and transformers'; auto compiles on the fused path
+compile: auto  # the training step, ours and transformers', and our decoding step; auto compiles on the fused path
 seconds: 0.2  # spent timing each row
 max_minutes: null  # then the cases that are left are listed as not run
 device: auto  # cuda if there is one, else cpu

@@ -17,4 +17,5 @@ attention: {}  # changes, as in attention.select_count=8
 device: auto  # cuda if there is one, else cpu
 precision: auto  # bf16 or fp32; auto is bf16 on a GPU that has it
 backend: auto  # reference (PyTorch), fused (Triton), or auto: fused on a GPU
+compile: auto  # the decoding step, on the fused path; auto compiles on a GPU for 1,024 steps or more
 trust_code: false  # run a tokenizer's own code, or import an attention from outside skimlm

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from skimlm.errors import UserError
-from skimlm.model.attention.base import Attention, Context, Insight, RMSNorm
+from skimlm.model.attention.base import Attention, Context, Insight
 from skimlm.model.attention.queries import Lottery
 from skimlm.model.attention.selection import Picker
 from skimlm.model.cache import Buffers, Cache
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Backend
 from skimlm.model.ops.backend import resolve_backend
+from skimlm.model.projections import RMSNorm, project
 
 
 @torch.no_grad()
@@ -40,8 +41,9 @@ class SwiGLU(nn.Module):
         self.up = nn.Linear(config.dim, config.mlp_dim, bias=config.mlp_bias)
         self.down = nn.Linear(config.mlp_dim, config.dim, bias=config.mlp_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.silu(self.gate(x)) * self.up(x))
+    def forward(self, x: Tensor, cache: Buffers) -> Tensor:
+        gate, up = project(x, cache, "mlp", self.gate, self.up)
+        return self.down(F.silu(gate) * up)
 
 
 class Layer(nn.Module):
@@ -57,7 +59,7 @@ class Layer(nn.Module):
         if context.lottery is not None:
             context = replace(context, losses=[])
         x = x + self.attention(self.attention_norm(x), context, cache)
-        return x + self.mlp(self.mlp_norm(x)), context.losses
+        return x + self.mlp(self.mlp_norm(x), cache), context.losses
 
 
 class Decoder(nn.Module):
@@ -116,7 +118,7 @@ class Decoder(nn.Module):
             if self.recompute and self.training and not cache:
                 x, added = checkpoint(layer, x, context, Buffers(), use_reentrant=False)
             else:
-                x, added = layer(x, context, cache.layers[index] if cache else Buffers())
+                x, added = cache.run(layer, x, context, cache.layers[index]) if cache else layer(x, context, Buffers())
             losses += added
         if cache:
             cache.advance(context.layout)

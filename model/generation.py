@@ -1,8 +1,7 @@
 """Decoding through the cache."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
+from collections.abc import Collection, Iterator, Sequence
 from typing import Annotated
 
 import torch
@@ -12,10 +11,12 @@ from torch import Tensor
 from skimlm.errors import UserError
 from skimlm.model.cache import Cache
 from skimlm.model.decoder import Decoder
-from skimlm.model.ops.backend import resolve_backend
-from skimlm.settings import Seed, Settings
+from skimlm.model.ops.backend import wants_compiling
+from skimlm.model.stepping import Stepper
+from skimlm.settings import Seed, Settings, Switch
 
 PREFILL_CHUNK = 8192
+STEPS_WORTH_COMPILING = 1024
 
 
 class Sampling(Settings):
@@ -58,29 +59,9 @@ def prefill(model: Decoder, prompts: Sequence[Sequence[int]], cache: Cache) -> T
     return model.head(hidden[:, -1])
 
 
-def _graphed_step(model: Decoder, cache: Cache) -> Callable[[Tensor], Tensor]:
-    """A step is hundreds of small launches, so it is captured once and replayed. The first is real, and compiles."""
-    graph = torch.cuda.CUDAGraph()
-    ids = torch.empty(0)
-    logits = torch.empty(0)
-
-    def step(tokens: Tensor) -> Tensor:
-        nonlocal ids, logits
-        if ids.numel():
-            ids.copy_(tokens)
-            graph.replay()
-            return logits
-        first = model(tokens, cache=cache)
-        if resolve_backend(model.backend, model.device) != "fused":  # the kernels have just failed their self-check
-            return first
-        ids = tokens.clone()
-        cache.length -= 1  # capturing moves nothing on the device, so it must not count against the capacity
-        # The default stream for captures stays on the first device that the process used.
-        with torch.cuda.device(model.device), torch.cuda.graph(graph, stream=torch.cuda.Stream(model.device)):
-            logits = model(ids, cache=cache)
-        return first
-
-    return step
+def compiles(setting: Switch, model: Decoder, steps: int) -> bool:
+    """Compiling takes seconds, which a short reply would never win back."""
+    return wants_compiling(setting, model.backend, model.device) and (setting is True or steps >= STEPS_WORTH_COMPILING)
 
 
 @torch.inference_mode()
@@ -90,17 +71,16 @@ def stream(
     max_new_tokens: int,
     sampling: Sampling | None = None,
     stop_id: int | Collection[int] | None = None,
+    compile: Switch = "auto",
 ) -> Iterator[list[int | None]]:
     """Yield the next token of every prompt, or None for those that have reached `stop_id`, or one of several."""
     stops = {stop_id} if isinstance(stop_id, int) else set(stop_id or ())
     sampling = sampling or Sampling()
     length = max(map(len, prompts), default=0) + max_new_tokens
     model.check_length(length - 1)
-    graphed = model.device.type == "cuda" and resolve_backend(model.backend, model.device) == "fused"
     generator = torch.Generator(model.device).manual_seed(sampling.seed)
-    cache = model.new_cache(length if graphed else None)
-    advance = _graphed_step(model, cache) if graphed else partial(model, cache=cache)
-    logits = prefill(model, prompts, cache)
+    stepper = Stepper(model, length, compiles(compile, model, max_new_tokens))
+    logits = prefill(model, prompts, stepper.cache)
     stopped = [False] * len(prompts)
     for step in range(max_new_tokens):
         picked = sampling.pick(logits, generator)
@@ -110,7 +90,7 @@ def stream(
             return
         yield [None if done else token for done, token in zip(stopped, tokens, strict=True)]
         if step + 1 < max_new_tokens:
-            logits = advance(picked[:, None])[:, 0]
+            logits = stepper(picked[:, None])[:, 0]
 
 
 def generate(
@@ -119,7 +99,8 @@ def generate(
     max_new_tokens: int,
     sampling: Sampling | None = None,
     stop_id: int | Collection[int] | None = None,
+    compile: Switch = "auto",
 ) -> list[list[int]]:
     """The new tokens of each prompt, without `stop_id`."""
-    steps = list(stream(model, prompts, max_new_tokens, sampling, stop_id))
+    steps = list(stream(model, prompts, max_new_tokens, sampling, stop_id, compile))
     return [[token for step in steps if (token := step[row]) is not None] for row in range(len(prompts))]

@@ -18,6 +18,9 @@ class Rotation:
         """Rotate x, `[..., heads, dim]`, whose leading axes end in those of the positions."""
         return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.signed_sin).to(x.dtype)
 
+    def inverse(self) -> "Rotation":
+        return Rotation(self.cos, -self.signed_sin)
+
 
 class Rope:
     """Made for each pass. As a buffer, its frequencies would be rounded whenever the model is cast."""
@@ -30,7 +33,8 @@ class Rope:
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
         angles = positions[..., None, None] * self._signed
         dtype = torch.promote_types(dtype, torch.float32)
-        return Rotation((angles.cos() * self.magnitude).to(dtype), (angles.sin() * self.magnitude).to(dtype))
+        cos, sin = (x if self.magnitude == 1 else x * self.magnitude for x in (angles.cos(), angles.sin()))
+        return Rotation(cos.to(dtype), sin.to(dtype))
 
     def within_block(self, size: int, dtype: torch.dtype) -> Rotation:
         """The first of two rotations, so without YaRN's magnitude.

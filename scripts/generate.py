@@ -21,6 +21,7 @@ from pydantic import PositiveInt, field_validator
 from skimlm.cli.command import run_command
 from skimlm.errors import UserError
 from skimlm.runs.load_settings import LoadSettings
+from skimlm.settings import Switch
 from skimlm.system.terminal import RowPrinter
 
 
@@ -30,6 +31,7 @@ class Request(LoadSettings):
     chat: bool
     max_new_tokens: PositiveInt
     batch_tokens: PositiveInt
+    compile: Switch
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -78,8 +80,9 @@ def generate_command(settings: dict[str, Any]) -> None:
     if request.prompt and request.prompts:
         raise UserError("prompt and prompts are both set: use one of them")
 
-    from skimlm.model.generation import Sampling, stream
+    from skimlm.model.generation import Sampling, compiles, stream
     from skimlm.model.ops.backend import describe_backend
+    from skimlm.model.stepping import WARM_STEPS
     from skimlm.runs.loaded_model import LoadedModel
 
     sampling = Sampling(**settings)
@@ -92,21 +95,25 @@ def generate_command(settings: dict[str, Any]) -> None:
     ]
     count = 0
     seconds = 0.0
-    for index, batch in enumerate(batches(prompts, request.max_new_tokens, request.batch_tokens)):
+    batched = list(batches(prompts, request.max_new_tokens, request.batch_tokens))
+    compiled = compiles(request.compile, model, len(batched) * request.max_new_tokens)
+    for index, batch in enumerate(batched):
         shown = [[] if request.chat else prompt for prompt in batch]
         printer = RowPrinter(shown, tokenizer.decode, follows=index > 0)
-        previous = None
+        previous = 0.0
         reseeded = sampling.model_copy(update={"seed": sampling.seed + index})  # or equal prompts would repeat
-        for tokens in stream(model, batch, request.max_new_tokens, reseeded, tokenizer.stop_ids):
+        steps = stream(model, batch, request.max_new_tokens, reseeded, tokenizer.stop_ids, compiled)
+        for step, tokens in enumerate(steps):
             printer.add(tokens)
             now = time.perf_counter()
-            if previous:  # the first token's time is the prefill's
+            if step > WARM_STEPS:  # the first tokens wait for the prefill and the compiler
                 count = count + sum(token is not None for token in tokens)
                 seconds = seconds + now - previous
             previous = now
         printer.finish()
     rate = f"decoded {count / seconds:,.1f} tokens a second; " if count else ""
-    print(f"{rate}back end {describe_backend(model.backend, model.device)}", file=sys.stderr)
+    backend = describe_backend(model.backend, model.device) + (", compiled" if compiled else "")
+    print(f"{rate}back end {backend}", file=sys.stderr)
 
 
 def main() -> None:

@@ -72,11 +72,13 @@ def launch_blockwise(shape, dtype, batch, length):
     q, k, layout = empty(length, heads, dim), empty(length, kv_heads, dim), Layout.plain(batch, length, length, "meta")
     launch.best_blocks(q, k, Ranking(512, 2, 512), layout)
     launch.best_blocks(empty(length, kv_heads, 32), empty(length, 1, 32), Ranking(128, 15, 1), layout)
+    step = Layout.plain(batch, 1, length, "meta")
+    launch.best_blocks(empty(1, kv_heads, 32), empty(length, 1, 32), Ranking(128, 15, 1), step)
     for picks in (Picks(512, 2, heads), Picks(128, 15, kv_heads)):
         columns = empty(length, picks.pickers, picks.slots, dtype=torch.long)
         branch, picked = launch.block_forward(q, k, k, columns, picks, layout)
         launch.block_backward(q, branch, picks, picked, layout, q)
-        launch.block_decode(empty(1, heads, dim), k, k, columns, picks, Layout.plain(batch, 1, length, "meta"))
+        launch.block_decode(empty(1, heads, dim), k, k, columns, picks, step)
 
 
 def transposed_products(ttir):

@@ -5,8 +5,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from skimlm.errors import UserError
+from skimlm.model import stepping
 from skimlm.model.flops import parameter_count, parameters_in_use, work_against_dense
 from skimlm.model.generation import generate, prefill
 from tests.helpers import (
@@ -153,7 +155,7 @@ def test_a_fixed_cache_keeps_its_buffers_and_needs_no_host_state(attention):
     outs = [through_cache(model, ids[:, :20], [20], cache)]
     addresses = [x.data_ptr() for layer in cache.layers for x in layer.tensors.values()]
     for token in ids[:, 20:].split(1, 1):
-        cache.length = 20
+        cache.cursor.length = 20
         outs.append(through_cache(model, token, [1], cache))
     assert_close(torch.cat(outs, 1), model(ids), 1e-10)
     assert addresses == [x.data_ptr() for layer in cache.layers for x in layer.tensors.values()]
@@ -181,10 +183,11 @@ def test_a_decoding_step_replays_in_a_cuda_graph(attention):
 @needs_gpu
 @needs_triton
 @pytest.mark.gpu
-def test_generation_under_a_graph_gives_the_reference_tokens(attention):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_generation_under_a_graph_gives_the_reference_tokens(attention, compiled):
     prompts = [random_ids(length, seed=length).tolist() for length in (150, 31)]
     fused, reference = (small_model(attention, backend=name)[0] for name in ("fused", "reference"))
-    assert generate(fused, prompts, 20) == generate(reference, prompts, 20)
+    assert generate(fused, prompts, 20, compile=compiled) == generate(reference, prompts, 20)
 
 
 @each_backend
@@ -227,6 +230,25 @@ def test_the_fused_model_compiles_to_one_graph_for_any_documents(attention):
         losses = [run(model, ids, boundaries_of([7, 143])) for run in (compiled, objective)]
     for a, b in zip(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses), strict=True):
         assert_close(a, b, 1e-5)
+
+
+@pytest.mark.slow
+@needs_triton
+def test_a_compiled_step_gives_the_full_pass_from_at_most_two_graphs(attention, monkeypatch):
+    """The steps take in some that complete a block in one row only, and some that complete none."""
+    torch._dynamo.reset()
+    compiler = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(stepping._run, fullgraph=True, backend=compiler)
+    monkeypatch.setattr(stepping, "_compiled_run", lambda: compiled)
+    model, _ = small_model(attention, *sized_for("fused"), backend="fused")
+    ids, padding = random_ids(2, 163), 6
+    stepper = stepping.Stepper(model, 163, compiled=True)
+    with torch.no_grad():
+        prefill(model, [ids[0, :157].tolist(), ids[1, padding:157].tolist()], stepper.cache)
+        got = torch.cat([stepper(token).clone() for token in ids[:, 157:].split(1, 1)], 1)
+    model.backend = "reference"
+    assert_close(got, model(ids, boundaries=boundaries_of([163], [padding, 163 - padding]))[:, 157:], 1e-4)
+    assert compiler.frame_count == 1 + bool(stepper.cache.cursor.pooled_bands)
 
 
 def test_exactly_the_idle_parameters_get_no_gradient(attention):

@@ -65,7 +65,8 @@ def test_other_shapes_fit_a_consumer_card(shape, dtype):
 
 def test_the_blockwise_kernels_fit_and_a_new_length_compiles_none():
     kernels = build(90, "blockwise 12/3/64", "bfloat16", 8192, 17, 65_537)
-    assert {"best_blocks", "combine_blocks", "block_decode", "far_backward"} < {kernel["kernel"] for kernel in kernels}
+    names = {kernel["kernel"] for kernel in kernels}
+    assert {"best_blocks", "block_maxima", "combine_blocks", "block_decode", "far_backward"} < names
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[90] and kernel["stack"] <= 64 and kernel["length"] == 8192, kernel
         assert not kernel["transposed_products"], kernel

@@ -5,9 +5,9 @@ import torch
 
 from skimlm.errors import UserError
 from skimlm.model.build import build_model
-from skimlm.model.cache import Buffers
+from skimlm.model.cache import SPARE_ROWS, Buffers
 from skimlm.model.flops import parameter_count, training_flops_per_token, work_against_dense
-from skimlm.model.generation import Sampling, generate
+from skimlm.model.generation import Sampling, generate, prefill
 from tests import oracle
 from tests.helpers import ATTENTIONS, DEVICE, assert_close, compose, each_backend, random_ids, small_model
 
@@ -157,7 +157,35 @@ def test_sblas_cache_holds_little_more_than_its_window():
             model(random_ids(1, length), cache=(cache := model.new_cache()))
         sizes.append(cache.nbytes)
     assert sizes[1] - sizes[0] == 180 * 2 * 32 * 4
-    assert sizes[0] == (2 * 32 + 31) * 16 * 4 + 31 * 8 + 22 * 2 * 32 * 4
+    assert sizes[0] == (2 * 32 + 31 + 3 * SPARE_ROWS) * 16 * 4 + 22 * 2 * 32 * 4
+
+
+@pytest.mark.parametrize("padding", [0, 5])
+def test_a_step_that_completes_no_block_runs_no_compressor(padding):
+    (model, _), ran = small_model("nsa", "model.layers=1"), []
+    cache = model.new_cache()
+    with torch.no_grad():
+        prefill(model, [[1] * 20, [1] * (20 - padding)], cache)
+        model.layers[0].attention.compress_v.register_forward_hook(lambda *_: ran.append(cache.length + 1))
+        for token in random_ids(2, 9).split(1, 1):
+            model(token, cache=cache)
+    assert ran == ([21, 24, 25, 28, 29] if padding else [24, 28])
+
+
+def test_a_fixed_cache_joins_biased_projections_and_leaves_wrapped_ones_alone():
+    (model, _), ids = small_model("nsa", "model.qkv_bias=true", "model.mlp_bias=true"), random_ids(2, 40)
+    model.layers[0].mlp.up = torch.nn.Sequential(model.layers[0].mlp.up, torch.nn.Tanh())
+    with torch.no_grad():
+        for name, bias in model.named_parameters():
+            if name.endswith("bias"):
+                bias.normal_()
+        assert_close(model(ids, cache=(cache := model.new_cache(40))), model(ids), 1e-10)
+    assert [{"qkv", "mlp"} & set(layer.constants) for layer in cache.layers] == [{"qkv"}, {"qkv", "mlp"}]
+
+
+def test_a_step_cannot_be_compiled_on_the_pytorch_path():
+    with pytest.raises(UserError, match="needs the fused path"):
+        generate(small_model("nsa")[0], [[1]], 2, compile=True)
 
 
 def test_a_growing_cache_seldom_moves():

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from skimlm.errors import UserError
@@ -14,6 +13,7 @@ from skimlm.model.attention.selection import Budget, Picker, Selection
 from skimlm.model.cache import Buffers, Cache
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Backend, Layout
+from skimlm.model.projections import Heads, KeyValue, project
 from skimlm.model.rope import Rope, Rotation
 
 
@@ -60,44 +60,8 @@ class Context:
             layout = Layout.plain(batch, length, length, tokens.device)
         else:
             layout = Layout.packed(boundaries)
-        rope = Rope(config, tokens.device)
+        rope = (cache.layers[0] if cache else Buffers()).constant("rope", lambda: Rope(config, tokens.device))
         return cls(layout, rope, rope.at(layout.positions, dtype), backend, picker, insights, lottery, [])
-
-
-def compute_dtype(x: Tensor) -> torch.dtype:
-    """What a matrix product with x would run in."""
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-
-
-class RMSNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        """Under autocast the result has its dtype, or each projection would make and keep a copy of its own."""
-        with torch.autocast(x.device.type, enabled=False):
-            normed = F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
-        return normed.to(compute_dtype(x))
-
-
-class Heads(nn.Module):
-    """Projects `[B, T, dim]` to `[B, T, heads, head_dim]`."""
-
-    def __init__(self, config: ModelConfig, heads: int, norm: bool = False) -> None:
-        super().__init__()
-        self.heads = heads
-        self.proj = nn.Linear(config.dim, heads * config.head_dim, bias=config.qkv_bias)
-        self.norm = RMSNorm(config.head_dim, config.norm_eps) if norm else nn.Identity()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.proj(x).unflatten(2, (self.heads, -1)))
-
-
-class KeyValue(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.k = Heads(config, config.kv_heads, config.qk_norm)
-        self.v = Heads(config, config.kv_heads)
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.k(x), self.v(x)
 
 
 class Attention(nn.Module, ABC):
@@ -117,6 +81,10 @@ class Attention(nn.Module, ABC):
     @abstractmethod
     def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
         """`[B, T, dim]` to the same. Training, prefill and decoding all come here."""
+
+    def qkv(self, x: Tensor, cache: Buffers, *more: Heads | nn.Linear) -> list[Tensor]:
+        """`q(x)`, `kv(x)` and the results of `more`, from one matrix product wherever that is faster."""
+        return project(x, cache, "qkv", self.q, self.kv.k, self.kv.v, *more)
 
     @abstractmethod
     def pairs(self, length: int) -> float:

@@ -28,8 +28,8 @@ class Blockwise(Attention):
         """Earlier blocks for `block_attention`, `[B, T, KH or H, select_count - 1]`. q and k are rotated."""
 
     def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
-        q = context.rotate(self.q(x))
-        k, v = self.kv(x)
+        q, k, v = self.qkv(x, cache)
+        q = context.rotate(q)
         k = context.rotate(k)
         blocks = self.pick(x, q, k, context, cache)
         if blocks.shape[-1] != self.budget.blocks - 1:  # or its work would be miscounted

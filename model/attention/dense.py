@@ -15,8 +15,8 @@ class Dense(Attention):
         super().__init__(config)
 
     def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
-        q = context.rotate(self.q(x))
-        k, v = self.kv(x)
+        q, k, v = self.qkv(x, cache)
+        q = context.rotate(q)
         k = cache.all("k", context.rotate(k))
         v = cache.all("v", v)
         return self.out(dense_attention(q, k, v, layout=context.layout, backend=context.backend).flatten(2))

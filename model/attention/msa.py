@@ -6,12 +6,13 @@ import torch
 from pydantic import Field, PositiveFloat, validate_call
 from torch import Tensor
 
-from skimlm.model.attention.base import Context, Heads
+from skimlm.model.attention.base import Context
 from skimlm.model.attention.blockwise import Blockwise
 from skimlm.model.attention.queries import Lottery, Queries
 from skimlm.model.cache import Buffers
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Band, best_blocks
+from skimlm.model.projections import Heads, project
 from skimlm.model.rope import Rope
 from skimlm.settings import Size
 
@@ -39,7 +40,7 @@ class MSA(Blockwise):
         self.index_k = Heads(self.index_config, 1, norm=True)
 
     def pick(self, x: Tensor, q: Tensor, k: Tensor, context: Context, cache: Buffers) -> Tensor:
-        index_q, index_k = self._index(x, context)
+        index_q, index_k = self._index(x, context, cache)
         if context.lottery is not None:
             queries, shares = context.lottery.draw(self.index_queries, context.layout)
             teacher = queries.attention(q.detach(), k.detach(), self.config.kv_heads)
@@ -48,9 +49,11 @@ class MSA(Blockwise):
         index_k = cache.all("index_k", index_k)
         return best_blocks(index_q, index_k, size, count - 1, layout=context.layout, backend=context.backend)
 
-    def _index(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        rotate = Rope(self.index_config, x.device).at(context.layout.positions, x.dtype)
-        return rotate(self.index_q(x.detach())), rotate(self.index_k(x.detach()))
+    def _index(self, x: Tensor, context: Context, cache: Buffers) -> tuple[Tensor, Tensor]:
+        rope = cache.constant("index_rope", lambda: Rope(self.index_config, x.device))
+        rotate = rope.at(context.layout.positions, x.dtype)
+        q, k = project(x.detach(), cache, "index", self.index_q, self.index_k)
+        return rotate(q), rotate(k)
 
     def pairs(self, length: int) -> float:
         share = self.index_q.proj.out_features / (2 * self.out.in_features)  # one head for a group, and no values
@@ -66,7 +69,7 @@ class MSA(Blockwise):
             queries, _ = Lottery.of(everywhere, context.layout.positions + step).draw(32, context.layout)
             teacher = queries.attention(q, k, self.config.kv_heads)
             with torch.enable_grad():
-                _divergence(teacher, *self._index(x, context), queries).mean().backward()
+                _divergence(teacher, *self._index(x, context, Buffers()), queries).mean().backward()
             optimizer.step()
             optimizer.zero_grad()
 

@@ -3,15 +3,18 @@
 from typing import Annotated, Any, Literal, get_args
 
 import torch
+import torch.nn.functional as F
 from pydantic import Field, validate_call
 from torch import Tensor, nn
 
-from skimlm.model.attention.base import Attention, Context, Insight, KeyValue
+from skimlm.model.attention.base import Attention, Context, Insight
 from skimlm.model.attention.queries import Queries
 from skimlm.model.attention.selection import Budget
 from skimlm.model.cache import Buffers
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Band, Blocks, band_attention, block_attention, nsa_attention, select_blocks
+from skimlm.model.projections import KeyValue, matrix_of
+from skimlm.model.rope import Rotation
 from skimlm.settings import Size
 
 Branch = Literal["compressed", "selected", "window"]
@@ -29,12 +32,24 @@ class Compressor(nn.Module):
         self.up = nn.Linear(block * dim, dim, bias=False) if with_mlp else None
         self.down = nn.Linear(dim, dim, bias=False) if with_mlp else None
 
-    def forward(self, blocks: Tensor) -> Tensor:
-        x = blocks.transpose(2, 3).contiguous() + self.position
-        out = (x * self.pool[:, None]).sum(3)
-        if self.up is not None and self.down is not None:
-            out = out + self.down(nn.functional.silu(self.up(x.flatten(3))))
-        return out.to(blocks.dtype)
+    def folded(self, rotate: Rotation | None = None) -> tuple[Tensor, Tensor]:
+        """All before the SiLU is affine: rotating a block's rows, adding `position`, pooling and `up`.
+
+        As one weight and bias, it passes over the blocks once.
+        """
+        block, dim = self.position.shape
+        weight = torch.eye(dim, device=self.pool.device, dtype=self.pool.dtype)[:, None] * self.pool[:, None]
+        if self.up is not None:
+            weight = torch.cat([weight, matrix_of(self.up).view(dim, block, dim)])
+        bias = (weight * self.position).sum((1, 2))
+        return (rotate.inverse()(weight[:, :, None]) if rotate else weight).flatten(1), bias
+
+    def forward(self, blocks: Tensor, folded: tuple[Tensor, Tensor]) -> Tensor:
+        out = F.linear(blocks.transpose(2, 3).flatten(3), *folded)
+        if self.down is None:
+            return out
+        pooled, up = out.chunk(2, 3)
+        return pooled + self.down(F.silu(up))
 
 
 class NSA(Attention):
@@ -74,27 +89,20 @@ class NSA(Attention):
         self.gates = nn.Linear(config.dim, config.heads * 3)
 
     def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
-        k, v = self.kv(x)
-        k_cmp, v_cmp = (k, v) if self.kv_cmp is None else self.kv_cmp(x)
-        k_win, v_win = (k, v) if self.kv_win is None else self.kv_win(x)
-
-        def compress_keys(blocks: Tensor, begins: Tensor) -> Tensor:
-            # Rotating inside the block first makes a summary independent of where its block lies.
-            inside = context.rope.within_block(blocks.shape[2], x.dtype)
-            return context.rope.at(begins, x.dtype)(self.compress_k(inside(blocks)))
-
+        own = [heads for kv in filter(None, (self.kv_cmp, self.kv_win)) for heads in (kv.k, kv.v)]
+        q, k, v, gates, *others = self.qkv(x, cache, self.gates, *own)
+        k_cmp, v_cmp, k_win, v_win = others or (k, v, k, v)
         layout = context.layout
-        band = self.blocks.compressed
-        q = context.rotate(self.q(x))
-        k_cmp = cache.pooled("k_cmp", k_cmp, layout.positions, band, compress_keys)
-        gates = self.gates(x).unflatten(2, (-1, 3)).sigmoid()
+        q = context.rotate(q)
+        k_cmp, v_cmp = self._compress(k_cmp, v_cmp, context, cache)
+        gates = gates.view(*q.shape[:3], 3).sigmoid()
         if len(self.branches) < 3:
             gates = torch.stack([gates[..., i] * (name in self.branches) for i, name in enumerate(BRANCHES)], -1)
-        v_cmp = cache.pooled("v_cmp", v_cmp, layout.positions, band, lambda blocks, _: self.compress_v(blocks))
-        k = cache.all("k_slc", context.rotate(k))
-        v = cache.all("v_slc", v)
-        k_win = cache.recent("k_win", context.rotate(k_win), self.local_reach)
+        k = context.rotate(k)
+        k_win = cache.recent("k_win", context.rotate(k_win) if others else k, self.local_reach)
         v_win = cache.recent("v_win", v_win, self.local_reach)
+        k = cache.all("k_slc", k)
+        v = cache.all("v_slc", v)
         if self.selector_loss and context.lottery is not None:
             queries, shares = context.lottery.draw(self.selector_queries, layout)
             context.losses.append(self.selector_loss * (shares * self._missed(q.detach(), k, k_cmp, queries)).sum())
@@ -105,7 +113,7 @@ class NSA(Attention):
             out = nsa_attention(q, k_cmp, v_cmp, k, v, k_win, v_win, gates, **sizes, window=self.window, **where)
         else:
             picks = self.budget.yardstick(context.picker, q, k, k.shape[2], layout)
-            out = gates[..., 0:1] * band_attention(q, k_cmp, v_cmp, band, **where)
+            out = gates[..., 0:1] * band_attention(q, k_cmp, v_cmp, self.blocks.compressed, **where)
             out += gates[..., 1:2] * block_attention(q, k, v, picks, self.budget.block_size, **where)
             out += gates[..., 2:3] * band_attention(q, k_win, v_win, Band.window(self.window), **where)
         if context.insights is not None:
@@ -113,6 +121,19 @@ class NSA(Attention):
             by_branch = dict(zip(BRANCHES, gates.unbind(-1), strict=True))
             context.insights[self] = Insight(by_branch, self.budget.review(picks, q, k, layout))
         return self.out(out.flatten(2))
+
+    def _compress(self, k: Tensor, v: Tensor, context: Context, cache: Buffers) -> tuple[Tensor, Tensor]:
+        def keys(blocks: Tensor, begins: Tensor) -> Tensor:
+            # Rotating inside the block first makes a summary independent of where its block lies.
+            folded = cache.constant("k", lambda: self.compress_k.folded(context.rope.within_block(band.block, k.dtype)))
+            return context.rope.at(begins, k.dtype)(self.compress_k(blocks, folded))
+
+        def values(blocks: Tensor, _: Tensor) -> Tensor:
+            return self.compress_v(blocks, cache.constant("v", self.compress_v.folded))
+
+        band = self.blocks.compressed
+        positions = context.layout.positions
+        return cache.pooled("k_cmp", k, positions, band, keys), cache.pooled("v_cmp", v, positions, band, values)
 
     def _missed(self, q: Tensor, k: Tensor, k_cmp: Tensor, queries: Queries) -> Tensor:
         """The cross-entropy, `[B, m]`, from dense attention's mass on the free blocks to their scores."""

@@ -14,17 +14,11 @@ from skimlm.model.attention.base import Attention, Context
 from skimlm.model.cache import Buffers
 from skimlm.model.config import ModelConfig
 from skimlm.model.ops import Band, band_attention, dense_attention
+from skimlm.model.projections import matrix_of
 from skimlm.settings import Size
 
 # The norm's output has unit size, far above that of the embeddings and of the other attentions' fresh outputs.
 INITIAL_GAIN = 0.1
-
-
-def _matrix(linear: nn.Linear) -> Tensor:
-    """A wrapper, such as LoRA's, adds to what its `weight` does, and so has to be called."""
-    if isinstance(linear, nn.Linear):
-        return linear.weight
-    return linear(torch.eye(linear.in_features, device=linear.weight.device, dtype=linear.weight.dtype)).T
 
 
 class SBLA(Attention):
@@ -61,9 +55,8 @@ class SBLA(Attention):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
-        q = context.rotate(self.q(x))
-        k, v = self.kv(x)
-        near = self._near(q, context.rotate(k), v, context, cache)
+        q, k, v = self.qkv(x, cache)
+        near = self._near(context.rotate(q), context.rotate(k), v, context, cache)
         far = self._far(v.flatten(2), context, cache)
         return self.dropout(self.norm(self.out(near.flatten(2)) + self.gate.sigmoid() * self.latent_out(far)))
 
@@ -76,10 +69,13 @@ class SBLA(Attention):
         v = cache.recent("v", v, self.local_reach)
         return band_attention(q, k, v, self.near, layout=context.layout, backend=context.backend)
 
+    def _folded(self) -> list[Tensor]:
+        """From v to the latent query, key and value. Repeating the heads, `v_to_hidden` and a mean are all linear."""
+        to_hidden = matrix_of(self.v_to_hidden).unflatten(1, (self.config.kv_heads, -1, self.config.head_dim)).sum(2)
+        return [matrix_of(m) @ to_hidden.flatten(1) for m in (self.latent_q, self.latent_k, self.latent_v)]
+
     def _far(self, v: Tensor, context: Context, cache: Buffers) -> Tensor:
-        # Repeating the heads, `v_to_hidden`, the mean and the latent maps are all linear, so they fold together.
-        to_hidden = _matrix(self.v_to_hidden).unflatten(1, (self.config.kv_heads, -1, self.config.head_dim)).sum(2)
-        to_q, to_k, to_v = (_matrix(m) @ to_hidden.flatten(1) for m in (self.latent_q, self.latent_k, self.latent_v))
+        to_q, to_k, to_v = cache.constant("folded", self._folded)
 
         def summarise(blocks: Tensor, begins: Tensor) -> Tensor:
             means = blocks.mean(2)

@@ -18,8 +18,8 @@ class Window(Attention):
         self.local_reach = window - 1
 
     def forward(self, x: Tensor, context: Context, cache: Buffers) -> Tensor:
-        q = context.rotate(self.q(x))
-        k, v = self.kv(x)
+        q, k, v = self.qkv(x, cache)
+        q = context.rotate(q)
         k = cache.recent("k", context.rotate(k), self.local_reach)
         v = cache.recent("v", v, self.local_reach)
         return self.out(band_attention(q, k, v, self.band, layout=context.layout, backend=context.backend).flatten(2))

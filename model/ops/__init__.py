@@ -36,17 +36,17 @@ _visible_to_modes = torch.overrides.wrap_torch_function(lambda q, *_, **__: (q,)
 def dense_attention(
     q: Tensor, k: Tensor, v: Tensor, *, layout: Layout | None = None, backend: Backend = "auto"
 ) -> Tensor:
-    """Causal attention: SDPA wherever it needs no mask, and the band op elsewhere."""
+    """Causal attention: SDPA for whole documents, and the band op elsewhere."""
     _check_heads(q, k, v)
-    fused = resolve_backend(backend, q.device) == "fused"
+    resolve_backend(backend, q.device)
     length = k.shape[1] if layout is None else layout.plain_length
-    if length != q.shape[1] and (length is None or q.shape[1] > 1 or fused):
+    if length != q.shape[1]:
         return band_attention(q, k, v, Band(), layout=layout, backend=backend)
     q, k, v = (x.transpose(1, 2) for x in (q, k[:, :length], v[:, :length]))
     if q.is_cuda and (q.element_size() > 2 or torch.cuda.get_device_capability(q.device) < (8, 0)):
         # SDPA would fall back to a T×T tensor for grouped heads.
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
 
 
 @_visible_to_modes

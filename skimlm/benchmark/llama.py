@@ -4,7 +4,7 @@ import torch
 
 from skimlm.benchmark.calls import relative_error
 from skimlm.benchmark.config import Phase
-from skimlm.benchmark.workloads import NEW_TOKENS, Work, Workload, training_step
+from skimlm.benchmark.workloads import NEW_TOKENS, Work, Workload, decoding, training_step
 from skimlm.errors import WrongResult
 from skimlm.system.hardware import autocast
 
@@ -20,6 +20,11 @@ def llama_work(workload: Workload, phase: Phase) -> Work:
     with torch.no_grad():
         if not (error := relative_error([theirs(ids[:, :256]).logits], [ours(ids[:, :256])])) < 0.05:
             raise WrongResult(f"its logits' relative error is {error:.2g}")
+    if phase == "decode":
+        with torch.no_grad():
+            cache = theirs.eval()(ids[:1, :-1], logits_to_keep=1).past_key_values
+        cache.batch_repeat_interleave(workload.decode_batch)
+        return decoding(lambda x: theirs(x, past_key_values=cache), ids[:1, -1:].repeat(workload.decode_batch, 1))
     if phase == "generate":
         lengths = dict(max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS)
         return lambda: theirs.eval().generate(

@@ -20,7 +20,7 @@ from skimlm.benchmark.config import BenchmarkConfig, Sweep
 from skimlm.benchmark.llama import llama_work
 from skimlm.benchmark.peers import PEERS, Peer, Refused, Rival
 from skimlm.benchmark.rows import OURS, TUNED, KernelShare, Timing
-from skimlm.benchmark.workloads import Work, Workload, op_work
+from skimlm.benchmark.workloads import DECODE_RUNS, DECODE_STEPS, Work, Workload, op_work
 from skimlm.conf import preset_shape
 from skimlm.data.puzzles import stretch
 from skimlm.data.sources import builtin_prose
@@ -177,7 +177,7 @@ class Runner:
                 limit = is_out_of_memory(error) or type(error) is UserError
                 yield replace(row, failure=reason(error), our_fault=not limit)
                 continue
-            if with_peers and level == "step" and attention == "dense" and phase in ("train", "generate"):
+            if with_peers and level == "step" and attention == "dense" and phase in ("train", "decode", "generate"):
                 yield self._time_peer(replace(row, kernel="transformers"), partial(llama_work, workload(), phase))
             if with_peers and level == "op" and len(calls) == 1:
                 yield from self._time_rivals(row, rivals, calls[0], checker)
@@ -216,10 +216,12 @@ class Runner:
             return replace(row, failure=reason(error))
 
     def _time(self, row: Timing, work: Work) -> Timing:
-        graphed = row.phase == "decode" and self.backend == "fused"
-        ms = timing.milliseconds(
-            timing.as_graph(work, self.device) if graphed else work, self.device, self.config.seconds
-        )
+        seconds = self.config.seconds
+        if (row.level, row.phase) == ("step", "decode"):  # which brings its own graphs
+            ms = timing.milliseconds(work, self.device, seconds, DECODE_RUNS) / DECODE_STEPS
+        else:
+            graphed = row.phase == "decode" and self.backend == "fused"
+            ms = timing.milliseconds(timing.as_graph(work, self.device) if graphed else work, self.device, seconds)
         return replace(row, ms=ms, peak_bytes=timing.peak_bytes(work, self.device))
 
     def _profile(self, work: Work, calls: list[Call]) -> list[KernelShare]:

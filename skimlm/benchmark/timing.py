@@ -17,12 +17,12 @@ MOST_RUNS = 100
 FLUSH_BYTES = 256 << 20  # more than any L2 cache
 
 
-def milliseconds(work: Callable[[], Any], device: torch.device, seconds: float) -> float:
+def milliseconds(work: Callable[[], Any], device: torch.device, seconds: float, most_runs: int = MOST_RUNS) -> float:
     """The median of at least three runs, after one that warms up."""
     if device.type != "cuda":
         work()
         times: list[float] = []
-        while len(times) < 3 or (sum(times) < seconds and len(times) < MOST_RUNS):
+        while len(times) < 3 or (sum(times) < seconds and len(times) < most_runs):
             start = time.perf_counter()
             work()
             times.append(time.perf_counter() - start)
@@ -43,7 +43,7 @@ def milliseconds(work: Callable[[], Any], device: torch.device, seconds: float) 
         return median(start.elapsed_time(end) for start, end in events)
 
     work()
-    return batch(min(max(int(1e3 * seconds / batch(1)), 3), MOST_RUNS))
+    return batch(min(max(int(1e3 * seconds / batch(1)), 3), most_runs))
 
 
 def as_graph(work: Callable[[], Any], device: torch.device) -> Callable[[], Any]:

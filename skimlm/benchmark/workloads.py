@@ -11,18 +11,21 @@ from torch import Tensor
 
 from skimlm.benchmark.calls import Call, Recorder
 from skimlm.benchmark.config import Phase
-from skimlm.benchmark.timing import MOST_RUNS
 from skimlm.data.batches import Batch
 from skimlm.evaluation.loss import token_losses
-from skimlm.model.cache import Buffers, Cache
+from skimlm.model.cache import Buffers
 from skimlm.model.decoder import Decoder
 from skimlm.model.generation import generate, prefill
 from skimlm.model.loss import training_loss
+from skimlm.model.ops.backend import wants_compiling
+from skimlm.model.stepping import Stepper
 from skimlm.system.hardware import autocast
 
 Work = Callable[[], Any]
 
 NEW_TOKENS = 128  # that `generate` adds to each prompt
+DECODE_STEPS = 16  # of a whole model in one run, so that those which complete a block count
+DECODE_RUNS = 8  # few, as each lengthens the context
 
 
 def training_step(loss: Callable[[], Tensor], model: torch.nn.Module) -> Work:
@@ -34,6 +37,15 @@ def training_step(loss: Callable[[], Tensor], model: torch.nn.Module) -> Work:
         optimizer.zero_grad()
 
     return train
+
+
+def decoding(step: Callable[[Tensor], Any], token: Tensor) -> Work:
+    @torch.inference_mode()
+    def decode() -> None:
+        for _ in range(DECODE_STEPS):
+            step(token)
+
+    return decode
 
 
 def differentiated(forward: Callable[[], list[Tensor]], inputs: list[Tensor], phase: Phase) -> Work:
@@ -83,11 +95,9 @@ class Workload:
         if phase == "prefill":
             return torch.no_grad()(lambda: prefill(model, prompts, model.new_cache()))
         if phase == "generate":
-            return lambda: generate(model, prompts, NEW_TOKENS)
+            return lambda: generate(model, prompts, NEW_TOKENS, compile=self._compiles_steps)
         if phase == "decode":
-            cache = self.filled_cache
-            token = self.ids[:1, -1:].repeat(self.decode_batch, 1)
-            return torch.no_grad()(lambda: model(token, cache=cache))
+            return decoding(self.stepper, self.ids[:1, -1:].repeat(self.decode_batch, 1))
         batch = Batch(
             self.ids,
             self.ids.roll(-1, 1),
@@ -109,14 +119,17 @@ class Workload:
         )
 
     @cached_property
-    def filled_cache(self) -> Cache:
-        """On a GPU it has a fixed capacity, for a CUDA graph. The spare room is for the steps that are timed."""
-        spare = 2 * MOST_RUNS
-        cache = self.model.new_cache(self.ids.shape[1] + spare if self.ids.is_cuda else None)
+    def stepper(self) -> Stepper:
+        """Its cache is filled. The spare room is for the steps that are timed."""
+        stepper = Stepper(self.model, self.ids.shape[1] + 2 * DECODE_RUNS * DECODE_STEPS, self._compiles_steps)
         with torch.no_grad():
-            prefill(self.model, self.ids[:1, :-1].tolist(), cache)
-        cache.reorder(self.ids.new_zeros(self.decode_batch))
-        return cache
+            prefill(self.model, self.ids[:1, :-1].tolist(), stepper.cache)
+        stepper.cache.reorder(self.ids.new_zeros(self.decode_batch))
+        return stepper
+
+    @property
+    def _compiles_steps(self) -> bool:
+        return self.compiled and wants_compiling("auto", self.model.backend, self.model.device)
 
     def _layer_pass(self, phase: Phase) -> tuple[Callable[[], Tensor], list[Tensor]]:
         """The middle layer's attention on its input, and what it has gradients for."""
@@ -124,7 +137,7 @@ class Workload:
         index = len(self.model.layers) // 2
         attention = list(model.attentions())[index]
         x = self._attention_input(index, phase)
-        filled = self.filled_cache if phase == "decode" else None  # now, so that its prefill is not part of the pass
+        filled = self.stepper.cache if phase == "decode" else None  # now, so that its prefill is not part of the pass
         boundaries = None if phase in ("prefill", "decode") else self.boundaries
 
         @autocast(model.device, self.dtype)

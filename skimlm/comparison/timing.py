@@ -3,8 +3,6 @@
 import copy
 import time
 from collections.abc import Callable
-from itertools import pairwise
-from statistics import median
 
 import torch
 
@@ -15,6 +13,7 @@ from skimlm.errors import is_out_of_memory
 from skimlm.model.generation import prefill, stream
 from skimlm.model.loss import training_loss
 from skimlm.model.ops.backend import wants_compiling
+from skimlm.model.stepping import WARM_STEPS
 from skimlm.runs.loaded_model import LoadedModel
 from skimlm.system.hardware import autocast, device_name
 from skimlm.system.terminal import progress_bar
@@ -84,8 +83,13 @@ class Contestant:
         return self.config.step_tokens / (passes * self._seconds(one_pass) + self._seconds(update))
 
     def _decoding_speed(self) -> float:
-        steps = stream(self.decoder.to(self.device), [self.prompt[:-DECODE_STEPS] or self.prompt[:1]], DECODE_STEPS)
-        return 1 / median(after - before for before, after in pairwise([time.perf_counter() for _ in steps]))
+        """By the mean of the steps, as a median would hide those that complete a block."""
+        model = self.decoder.to(self.device)
+        count = WARM_STEPS + DECODE_STEPS + 1
+        compiled = self.compiled and wants_compiling("auto", model.backend, self.device)
+        steps = stream(model, [self.prompt[:-count] or self.prompt[:1]], count, compile=compiled)
+        times = [time.perf_counter() for _ in steps]
+        return DECODE_STEPS / (times[-1] - times[WARM_STEPS])
 
     def _seconds(self, work: Callable[[], None]) -> float:
         wait = torch.get_device_module(self.device).synchronize

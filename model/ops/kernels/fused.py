@@ -11,7 +11,6 @@ from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys, Picks, Rank
 from skimlm.model.ops.kernels import launch
 from skimlm.model.ops.reference.chunks import needs_gradient
 
-DECODE_TOKENS = 4  # up to this many queries in a row, sharing out the keys beats tiling the queries
 MAX_HEAD_SIZE = 256
 MAX_GROUP = 128
 MAX_LENGTH = 1 << 22
@@ -81,7 +80,7 @@ def _places(layout: Layout) -> tuple[Tensor, Tensor]:
 
 
 def _is_decoding(*tensors: Tensor) -> bool:
-    return tensors[0].shape[1] <= DECODE_TOKENS and not needs_gradient(*tensors)
+    return tensors[0].shape[1] <= launch.DECODE_TOKENS and not needs_gradient(*tensors)
 
 
 def _like_output(q: Tensor, v: Tensor) -> Tensor:

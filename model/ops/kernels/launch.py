@@ -14,6 +14,7 @@ from skimlm.model.ops.kernels.rows import NEVER, Shape, padded
 from skimlm.model.ops.kernels.tiles import LAUNCH_OPTIONS, tile_for
 
 CHUNK_BYTES = 512 << 20  # bounds the block scores and partial results that exist at once
+DECODE_TOKENS = 4  # up to this many queries in a row, sharing out the keys beats tiling the queries
 DECODE_PROGRAMS = 512  # enough to keep every multiprocessor loading
 SEGMENT_ROWS = 1024  # query rows for each program of the far kernels
 
@@ -175,12 +176,21 @@ def best_blocks(q: Tensor, k: Tensor, ranking: Ranking, layout: Layout) -> Tenso
     B, T, H, _ = q.shape
     shape = shape_of(q, k)
     tile = tile_for("best_blocks", shape, q)
+    if decoding := T <= DECODE_TOKENS:
+        tile = tile._replace(M=16)
     rows = min(tile.M, ranking.sparse_from * shape.G)
+    programs = cdiv(T * shape.G, rows) * B * shape.KH
+    block_count = cdiv(k.shape[1] * ranking.stride, ranking.block_size)
     best = q.new_empty(B, T, H, ranking.slots, dtype=torch.int64)
-    selection.best_blocks[(cdiv(T * shape.G, rows) * B * shape.KH,)](
-        Q=q, K=k, Positions=layout.positions, Starts=layout.starts, Best=best,
-        B=B, T=T, S=k.shape[1], SHAPE=shape, RANKING=ranking, ROWS=rows, **tile.options(),
+    arguments = dict(
+        Q=q, K=k, Positions=layout.positions, Starts=layout.starts,
+        Scores=_floats(q, B, T, H, block_count) if decoding else None,
+        B=B, T=T, S=k.shape[1], block_count=block_count, SHAPE=shape, RANKING=ranking, ROWS=rows,
     )  # fmt: skip
+    if decoding:
+        splits = min(cdiv(block_count, 16), DECODE_PROGRAMS)
+        selection.block_maxima[programs, splits](**arguments, **tile._replace(N=16).options())
+    selection.best_blocks[(programs,)](Best=best, **arguments, **tile.options())
     return best
 
 

@@ -129,34 +129,63 @@ def pick_blocks(
     )
 
 
-@kernel
-def best_blocks(
-    Q, K, Positions, Starts, Best, B, T, S,
-    SHAPE: tl.constexpr, RANKING: tl.constexpr, ROWS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-):  # fmt: skip
-    """A program keeps the best blocks of ROWS packed queries, so no score is stored.
-
-    ROWS is so small that only the first token's document can be long enough to have a choice.
-    """
+@triton.jit
+def _maxima(q, K, b, h, base, j, last, S, SHAPE: tl.constexpr, RANKING: tl.constexpr):
+    """Each query's highest product in each of the blocks j, `[M, blocks]`."""
     PER_BLOCK: tl.constexpr = RANKING.block_size // RANKING.stride
+    scores = tl.full((q.shape[0], j.shape[0]), float("-inf"), tl.float32)
+    for inside in range(PER_BLOCK):  # one key of each block at a time, so that no tile needs a shuffle
+        key = base + j * PER_BLOCK + inside
+        k = load_rows(K, (b * S + key) * SHAPE.KH + h, (j < last) & (key < S), SHAPE.D)
+        scores = tl.maximum(scores, tl.dot(q, k.T, input_precision=SHAPE.precision))
+    return scores
+
+
+@triton.jit
+def _ranking_tile(
+    Positions, Starts, B, T, SHAPE: tl.constexpr, RANKING: tl.constexpr, ROWS: tl.constexpr, M: tl.constexpr
+):
+    """ROWS is so small that only the first token's document can be long enough to have a choice."""
     tile, b, h = locate(B, SHAPE)
     begin = (tl.cdiv(T * SHAPE.G, ROWS) - 1 - tile) * ROWS
     packed = begin + tl.arange(0, M)
     live = packed < tl.minimum(begin + ROWS, T * SHAPE.G)
-    rows = query_rows(packed, b, h, T, SHAPE)
-    q = load_rows(Q, rows, live, SHAPE.D)
     own = tl.load(Positions + b * T + packed // SHAPE.G, mask=live, other=0).to(tl.int32) // RANKING.block_size
-    last = tl.max(tl.where(own > RANKING.slots, own, 0))
     base = tl.load(Starts + b * T + begin // SHAPE.G).to(tl.int32) // RANKING.stride
+    return b, h, query_rows(packed, b, h, T, SHAPE), live, own, tl.max(tl.where(own > RANKING.slots, own, 0)), base
 
+
+@kernel
+def block_maxima(
+    Q, K, Positions, Starts, Scores, B, T, S, block_count,
+    SHAPE: tl.constexpr, RANKING: tl.constexpr, ROWS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """A decoding step's scores, `[B, T, H, blocks]`. Its queries are too few to fill the device without its blocks."""
+    b, h, rows, live, _, last, base = _ranking_tile(Positions, Starts, B, T, SHAPE, RANKING, ROWS, M)
+    q = load_rows(Q, rows, live, SHAPE.D)
+    for first in range(tl.program_id(1) * N, last, tl.num_programs(1) * N):
+        j = first + tl.arange(0, N)
+        scores = _maxima(q, K, b, h, base, j, last, S, SHAPE, RANKING)
+        at = rows.to(tl.int64)[:, None] * block_count + j[None, :]
+        tl.store(Scores + at, scores, mask=live[:, None] & (j < block_count)[None, :])
+
+
+@kernel
+def best_blocks(
+    Q, K, Positions, Starts, Scores, Best, B, T, S, block_count,
+    SHAPE: tl.constexpr, RANKING: tl.constexpr, ROWS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """A program keeps the best blocks of ROWS packed queries. Without `Scores` it makes its own, and stores none."""
+    b, h, rows, live, own, last, base = _ranking_tile(Positions, Starts, B, T, SHAPE, RANKING, ROWS, M)
+    q = load_rows(Q, rows, live, SHAPE.D)
     best = no_picks(M, RANKING.slots, TAKEN=0)
     for first in range(0, last, N):
         j = first + tl.arange(0, N)
-        scores = tl.full((M, N), float("-inf"), tl.float32)
-        for inside in range(PER_BLOCK):  # one key of each block at a time, so that no tile needs a shuffle
-            key = base + j * PER_BLOCK + inside
-            k = load_rows(K, (b * S + key) * SHAPE.KH + h, (j < last) & (key < S), SHAPE.D)
-            scores = tl.maximum(scores, tl.dot(q, k.T, input_precision=SHAPE.precision))
+        if Scores is None:
+            scores = _maxima(q, K, b, h, base, j, last, S, SHAPE, RANKING)
+        else:
+            stored = live[:, None] & (j < tl.minimum(last, block_count))[None, :]
+            scores = tl.load(Scores + rows.to(tl.int64)[:, None] * block_count + j[None, :], mask=stored, other=0)
         best = keep_best(best, scores.T, j[:, None], j[:, None] < own[None, :])
 
     slot = tl.arange(0, best.shape[0])[:, None]

@@ -30,11 +30,13 @@ def block_attention(q: Tensor, k: Tensor, v: Tensor, far: Tensor, block_size: in
 
 def nsa_attention(q: Tensor, kv: NsaKeys, gates: Tensor, blocks: Blocks, window: int, layout: Layout) -> Tensor:
     compressed, far = _compressed(q, kv.k_cmp, kv.v_cmp, blocks, layout)
-    columns = torch.where(far < 0, -1, layout.starts[..., None, None] + far * blocks.select_block)
+    columns = far * blocks.select_block
+    if not layout.plain_length:
+        columns = torch.where(far < 0, -1, layout.starts[..., None, None] + columns)
     selected = _near_and_far(q, kv.k_slc, kv.v_slc, blocks.near, layout, columns, blocks.select_block)
     recent = band_attention(q, kv.k_win, kv.v_win, Band.window(window), layout)
-    out = gates[..., 0:1] * compressed
-    return out.addcmul_(gates[..., 1:2], selected).addcmul_(gates[..., 2:3], recent).to(q.dtype)
+    gate = gates.split(1, 3)
+    return (gate[0] * compressed).addcmul_(gate[1], selected).addcmul_(gate[2], recent).to(q.dtype)
 
 
 @torch.no_grad()
@@ -44,6 +46,8 @@ def far_blocks(q: Tensor, k_cmp: Tensor, blocks: Blocks, layout: Layout) -> Tens
 
 def _compressed(q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, layout: Layout) -> tuple[Tensor, Tensor]:
     """NSA's compressed branch, and the far blocks that it picks."""
+    if _is_decoding(q, k, v):
+        return decode.compressed(q, k, v, blocks, layout)
     out, lse = _Attention.apply(q, k, v, blocks.compressed, layout, None, 0)
     return out, selection.far_blocks(q, k, lse, blocks, layout)
 

@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +23,13 @@ def scale(like: Tensor) -> int:
 
 
 def widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.element_size() >= 4 else x.float()
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """Switching it off takes as long as several small ops, even where it is off."""
+    device = x.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
