@@ -227,6 +227,26 @@ def test_the_last_queries_alone_give_the_last_outputs(backend, blocks, length, q
     assert_close(dense_attention(q[:, -queries:], *kv[2:4], backend=backend), want)
 
 
+@pytest.mark.parametrize("documents", [[[333], [333]], [[333], [300, 33]], [[7, 326], [330, 3]]], ids=str)
+def test_a_step_that_reads_its_keys_in_order_gives_the_last_outputs(documents, monkeypatch):
+    monkeypatch.setattr("skimlm.model.ops.reference.decode.LONG_RUN", 8)
+    q, *kv, gates = nsa_inputs(333, heads=6, batch=2)
+    whole = Layout.packed(boundaries_of(*documents))
+    last = Layout(whole.positions[:, -1:], whole.starts[:, -1:]) if len(documents[1]) > 1 else None
+    want = nsa(backend="reference", layout=whole)(q, *kv, gates)[:, -1:]
+    assert_close(nsa(backend="reference", layout=last)(q[:, -1:], *kv, gates[:, -1:]), want)
+
+
+@pytest.mark.parametrize("scale", [30, 3000])
+def test_scores_far_above_a_querys_last_overflow_nothing(scale):
+    """The PyTorch path first tries a softmax that subtracts the last score, and not the highest."""
+    inputs = [x.double() for x in nsa_inputs(120, batch=2)]
+    inputs[0] = inputs[0] * scale
+    check_nsa("reference", [[120], [31, 89]], inputs=inputs, tolerance=1e-8)
+    single = nsa(backend="reference")(*(x.float() for x in inputs))
+    assert (single - nsa(backend="reference")(*inputs)).abs().median() < 1e-4 and single.isfinite().all()
+
+
 @each_backend
 def test_huge_logits_do_not_leak_the_future(backend):
     inputs, changed = nsa_inputs(100), nsa_inputs(100, seed=1)

@@ -11,6 +11,9 @@ from torch import Tensor
 from skimlm.model.ops.geometry import Band, Blocks, Layout
 from skimlm.model.ops.reference.chunks import widen, without_autocast
 
+LONG_RUN = 2048  # keys, from which reading them in order pays
+FEW_HEADS = 32
+
 
 class _Reach(NamedTuple):
     """The columns that any row sees."""
@@ -38,6 +41,8 @@ def _plain_reach(band: Band, length: int, key_count: int) -> _Reach:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, band: Band, layout: Layout) -> Tensor:
     low, high, visible = _reach(band, layout, k.shape[1])
+    if high - low >= LONG_RUN and q.shape[2] <= FEW_HEADS:
+        return _attend_in_order(q, k[:, low:high], v[:, low:high], visible)[0]
     return _attend(q, k[:, low:high].transpose(1, 2), v[:, low:high].transpose(1, 2), visible)
 
 
@@ -69,13 +74,7 @@ def compressed(q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, layout: Layout) 
     if furthest < blocks.sparse_from:
         return attend(q, k, v, band, layout), layout.positions.new_full((len(q), 1, k.shape[2], blocks.far_count), -1)
     low, high, visible = _reach(band, layout, k.shape[1])
-    with without_autocast(q):
-        scores = _groups(q, k.shape[2]) * q.shape[3] ** -0.5 @ widen(k[:, low:high]).permute(0, 2, 3, 1)
-        if visible is None:
-            weights = scores.softmax(3)
-        else:
-            weights = scores.masked_fill_(~visible, -math.inf).softmax(3).masked_fill_(~visible, 0)
-        out = (weights @ widen(v[:, low:high]).transpose(1, 2)).view(*q.shape[:3], -1).to(q.dtype)
+    out, weights = _attend_in_order(q, k[:, low:high], v[:, low:high], visible)
     attention = weights.sum(2)
     count = furthest // blocks.select_block - 2
     if visible is None:
@@ -102,6 +101,24 @@ def _first_rows(batch: int, key_count: int, kv_heads: int, pickers: int, device:
 def _groups(q: Tensor, count: int) -> Tensor:
     """A group's heads stand in for queries, so that its keys are read once."""
     return widen(q).reshape(len(q), count, -1, q.shape[3])
+
+
+def _attend_in_order(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Also the weights, `[B, KH, G, S]`. Every head meets every KV head, and most of the products are dropped.
+
+    That is faster than skipping through memory for one KV head after another, as SDPA does.
+    """
+    batch, keys, kv_heads, dim = k.shape
+    with without_autocast(q):
+        own = _groups(q, kv_heads).permute(0, 2, 3, 1) * dim**-0.5
+        padded = own.diag_embed(dim1=1, dim2=3).reshape(batch, -1, kv_heads * dim)
+        scores = (widen(k).flatten(2) @ padded.mT).mT.reshape(batch, kv_heads, -1, keys)
+        if visible is None:
+            weights = scores.softmax(3)
+        else:
+            weights = scores.masked_fill(~visible, -math.inf).softmax(3).masked_fill_(~visible, 0)
+        out = (weights.flatten(1, 2) @ widen(v).flatten(2)).view(batch, kv_heads, -1, kv_heads, v.shape[3])
+    return out.diagonal(0, 1, 3).permute(0, 3, 1, 2).reshape(*q.shape[:3], -1).to(q.dtype), weights
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
