@@ -15,7 +15,9 @@ from skimlm.model.ops.backend import wants_compiling
 from skimlm.model.stepping import Stepper
 from skimlm.settings import Seed, Settings, Switch
 
-PREFILL_CHUNK = 8192
+# A prefill goes in chunks, to bound its memory. They are long, as only the first gets PyTorch's fastest dense kernel.
+CHUNK_ACTIVATIONS = 1 << 26  # of one projection in the MLP
+SHORTEST_CHUNK = 8192
 STEPS_WORTH_COMPILING = 1024
 
 
@@ -51,8 +53,9 @@ def prefill(model: Decoder, prompts: Sequence[Sequence[int]], cache: Cache) -> T
         [[0] * n + list(prompt) for n, prompt in zip(padding, prompts, strict=True)], device=model.device
     )
     boundaries = (torch.arange(length) == torch.tensor(padding)[:, None]).to(model.device)
-    for begin in range(0, length, PREFILL_CHUNK):
-        span = slice(begin, begin + PREFILL_CHUNK)
+    chunk = max(CHUNK_ACTIVATIONS // (len(prompts) * model.config.mlp_dim), SHORTEST_CHUNK)
+    for begin in range(0, length, chunk):
+        span = slice(begin, begin + chunk)
         hidden = model.hidden_states(
             ids[:, span], boundaries=boundaries[:, span] if any(padding) else None, cache=cache
         )

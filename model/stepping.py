@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from skimlm.model.decoder import Decoder
 from skimlm.model.ops.backend import resolve_backend
 
 WARM_STEPS = 3
-MOST_GRAPHS = 64  # one for each attention, kind of step and first few shapes
+MOST_GRAPHS = 256  # one for each variant of attention, kind of step and first few shapes
 COMPILER_OPTIONS: dict[str, Any] = {"combo_kernels": True}  # independent small kernels then launch as one
 
 
@@ -25,6 +26,12 @@ def _run(layer: nn.Module, *inputs: Any) -> Any:
 def _compiled_run() -> Callable[..., Any]:
     """Layers that are alike share one graph, so this takes far less time than compiling the whole model."""
     return torch.compile(_run, options=COMPILER_OPTIONS)
+
+
+def more_graphs() -> AbstractContextManager[Any]:
+    """Past eight graphs for one function, torch would run the rest uncompiled."""
+    config: Any = torch.compiler.config
+    return config.patch(recompile_limit=MOST_GRAPHS)
 
 
 class _Replay(NamedTuple):
@@ -74,7 +81,7 @@ class Stepper:
             return self.model(tokens, cache=self.cache)
         self.cache.run = _compiled_run()
         try:
-            with torch.compiler.config.patch(recompile_limit=MOST_GRAPHS):
+            with more_graphs():
                 return self.model(tokens, cache=self.cache)
         finally:
             self.cache.run = operator.call

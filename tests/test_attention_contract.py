@@ -130,7 +130,8 @@ def test_documents_may_start_inside_a_cache(attention, sizes):
 
 
 def test_unequal_prompts_give_what_each_gives_alone(attention, monkeypatch):
-    monkeypatch.setattr("skimlm.model.generation.PREFILL_CHUNK", 64)
+    monkeypatch.setattr("skimlm.model.generation.CHUNK_ACTIVATIONS", 0)
+    monkeypatch.setattr("skimlm.model.generation.SHORTEST_CHUNK", 64)
     model, _ = small_model(attention)
     prompts = [random_ids(length, seed=length).tolist() for length in (1, 150, 31, 93)]
     logits = prefill(model, prompts, model.new_cache())

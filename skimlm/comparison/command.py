@@ -17,10 +17,10 @@ LATER_CHANGES = {*TRAINING_ONLY, *REPORT_ONLY, *(f"needle.{key}" for key in Grid
 
 
 def run_comparison(settings: dict[str, Any], arguments: list[str], experiment: str | None) -> None:
-    if settings["variants"]:
+    if settings.pop("variants"):
         raise UserError(f"variants takes one setting for each, as in {EXAMPLE}")
     named = {key.partition(".")[2]: settings.pop(key) for key in list(settings) if key.startswith("variants.")}
-    request = Request(**{key: settings.pop(key) for key in Request.model_fields} | {"variants": named})
+    request = Request(variants=named, **{key: settings.pop(key) for key in Request.model_fields if key != "variants"})
     launch = Launch.take_from(settings)
     typed = typed_settings(settings, arguments)
     loading = dict(device=settings["trainer"]["accelerator"], backend=settings["backend"], trust_code=launch.trust_code)

@@ -37,7 +37,7 @@ def draw_all(out: Path, comparison: Comparison) -> Iterator[tuple[Path, str]]:
                 _differences(axes, comparison, figure)
         yield out / "differences.png", f"Against {base}: the mean with its 95% interval, and a tick for each seed."
     with sheet("loss_by_position", 2, 1.7 + names_height / 4) as grid:
-        _positions(*grid.flat, comparison)
+        _positions(grid[0, 0], grid[1, 0], comparison)
     yield out / "loss_by_position.png", f"Loss by position. A bar is the 95% interval of the difference from {base}."
     with sheet("loss", 3, 1.4 + names_height / 6) as grid:
         _losses(list(grid.flat), entries)

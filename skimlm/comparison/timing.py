@@ -13,7 +13,7 @@ from skimlm.errors import is_out_of_memory
 from skimlm.model.generation import prefill, stream
 from skimlm.model.loss import training_loss
 from skimlm.model.ops.backend import wants_compiling
-from skimlm.model.stepping import WARM_STEPS
+from skimlm.model.stepping import WARM_STEPS, more_graphs
 from skimlm.runs.loaded_model import LoadedModel
 from skimlm.system.hardware import autocast, device_name
 from skimlm.system.terminal import progress_bar
@@ -104,8 +104,7 @@ def time_in_turns(contestants: list[Contestant], seconds: float) -> str:
     """Each round starts with another contestant. Returns the hardware."""
     deadline = time.monotonic() + seconds
     print("Timing the variants in turns", flush=True)
-    # Past its limit, torch would run the later variants' layers uncompiled.
-    with torch.compiler.config.patch(recompile_limit=8 * len(contestants)), progress_bar("timing", MOST_ROUNDS) as bar:
+    with more_graphs(), progress_bar("timing", MOST_ROUNDS) as bar:
         for index in range(MOST_ROUNDS):
             if index >= FEWEST_ROUNDS and time.monotonic() > deadline:
                 break

@@ -84,7 +84,7 @@ def score_text(
             nats = token_losses(model, batch.to(model.device)).double().cpu().numpy() * weights
             far = np.stack([far_repeats(row, run, distance)[1:] for row in np.c_[batch.ids[:, :1], batch.targets]])
             sums += np.sum([weights, nats, weights * far, nats * far], 1)
-            bar.update(min(len(weights), bar.total - bar.n))
+            bar.update(min(len(weights), len(rows) - int(bar.n)))
     scored_bytes = text_bytes - len(tokenizer.decode(tokens[:1]).encode().replace("\ufffd".encode(), b"?"))
     kept_bytes = scored_bytes if tokenizer.keeps([text]) else None
     return TextScore(sums[0].tolist(), sums[1].tolist(), kept_bytes, run, distance, *sums[2:].sum(1).tolist())

@@ -34,7 +34,7 @@ def publish(scores: dict[int, TextScore], training_length: int, title: str, out:
         axes.xaxis.set_major_formatter(short_number)
         axes.legend()
     return "\n".join([
-        table([list(rows[0]), *(map(shown, row.values()) for row in rows)]),
+        table([list(rows[0]), *(list(map(shown, row.values())) for row in rows)]),
         "\nThe loss in each eighth of the context:",
         *(f"{length:>8,}  {'  '.join(f'{loss:.4f}' for loss in losses)}" for length, (_, losses) in curves.items()),
         f"\nWrote {', '.join(OUTPUTS)} in {out}",

@@ -183,7 +183,8 @@ def _weighted_sums(pattern: _Pattern, q: Tensor, k: Tensor, v: Tensor, shift: Te
     mass = torch.zeros_like(shift)
     for tiles in pattern.tiles():
         keys, values = _gather(pattern.keys_of(tiles), k, v)
-        weights = _weights(tiles, *_gather(tiles.groups, q), keys, shift)
+        (rows,) = _gather(tiles.groups, q)
+        weights = _weights(tiles, rows, keys, shift)
         _add(out, tiles.groups, torch.bmm(weights, values))
         _add(mass, tiles.groups, weights.sum(2))
     return out, mass

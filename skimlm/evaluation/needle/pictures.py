@@ -9,7 +9,7 @@ import torch
 from skimlm.data.puzzles import Episode
 from skimlm.evaluation.needle.cell import MEASURES, Cell
 from skimlm.model.decoder import Decoder
-from skimlm.model.generation import PREFILL_CHUNK
+from skimlm.model.generation import SHORTEST_CHUNK
 from skimlm.system.plots import picture
 
 LEGEND = "* past the training length    † within reach of the stacked windows alone"
@@ -54,7 +54,7 @@ def draw_inside(path: Path, model: Decoder, episode: Episode, title: str) -> Non
     """For some layers: which keys each query selected, and the gates along the prompt."""
     ids = torch.from_numpy(episode.ids[None]).to(model.device)
     cache = model.new_cache()
-    chunks = [model.inspect(chunk, cache=cache)[1] for chunk in ids.split(PREFILL_CHUNK, 1)]
+    chunks = [model.inspect(chunk, cache=cache)[1] for chunk in ids.split(SHORTEST_CHUNK, 1)]
     layers = [layer for layer, insight in chunks[0].items() if insight.selection]
     length = ids.shape[1]
     layers = [layers[i] for i in np.linspace(0, len(layers) - 1, min(len(layers), MOST_LAYERS)).round().astype(int)]
