@@ -28,7 +28,7 @@ from skimlm.data.sources import Corpus, open_corpora
 from skimlm.data.tokenizer import Tokenizer
 from skimlm.errors import UserError
 from skimlm.system.paths import cache_folder, check_cache, taking_turns, write_text
-from skimlm.system.terminal import progress_bar
+from skimlm.system.terminal import counted, progress_bar
 
 STORE_VERSION = 2
 SAVE_SECONDS = 5.0
@@ -90,8 +90,8 @@ class Store:
         removed = f"{counts.removed_chars:,} characters of " if counts.removed_chars else ""
         return "; ".join([
             f"{len(self.train):,} training and {len(self.validation):,} validation tokens",
-            f"{counts.documents:,} documents read ({counts.empty:,} empty{short})",
-            f"{removed}{counts.held_out:,} documents removed as validation text or copies of it",
+            f"{counted(counts.documents, 'document')} read ({counts.empty:,} empty{short})",
+            f"{removed}{counted(counts.held_out, 'document')} removed as validation text or copies of it",
             *self.notes,
         ])  # fmt: skip
 
@@ -143,7 +143,7 @@ def _validation_texts(file: Path, source: Source, corpus: Corpus, separate: Corp
         texts = holdout.draw(pieces(), source.validation_chars, 1 if separate else holdout.SHARE)
     if not texts:
         raise UserError(
-            f"{source.validation or source.title} has too little text to validate on ({counts.documents} documents, "
+            f"{source.validation or source.title} has too little text to validate on ({counted(counts.documents, 'document')}, "
             f"{counts.empty} empty, {counts.short} under data.min_document_chars): add text, or check data.column"
         )
     write_text(file, json.dumps({"texts": [getattr(text, "messages", text) for text in texts]}))

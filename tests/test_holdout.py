@@ -70,7 +70,7 @@ def test_a_validation_file_that_is_the_corpus_own_end(tmp_path):
     (tmp_path / "end.txt").write_text(BOOK[-20_000:])
     found = mixture("data.path=book.txt", "data.validation=end.txt")
     assert found.validation_texts == [BOOK[-20_000:]] and training_text(found).strip() == BOOK[:-20_000].strip()
-    assert f"{len(BOOK[-20_000:].strip()):,} characters of 1 documents removed" in found.describe()[0]
+    assert f"{len(BOOK[-20_000:].strip()):,} characters of 1 document removed" in found.describe()[0]
 
 
 def test_short_documents_leave_with_their_copies_only(tmp_path):

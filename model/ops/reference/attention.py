@@ -13,7 +13,15 @@ from torch import Tensor
 
 from skimlm.model.ops.geometry import Band, Blocks, Layout, NsaKeys, Picks
 from skimlm.model.ops.reference import decode, selection
-from skimlm.model.ops.reference.chunks import LOG2E, Tiles, band_tiles, far_tiles, needs_gradient, widen
+from skimlm.model.ops.reference.chunks import (
+    LOG2E,
+    Tiles,
+    band_tiles,
+    far_tiles,
+    needs_gradient,
+    widen,
+    without_autocast,
+)
 
 SAFE_MASS = 2.0**100  # leaves room in float32 for the values
 
@@ -101,7 +109,7 @@ class _Attention(torch.autograd.Function):
         group_size = q.shape[2] // pickers
         picked = [] if far is None else list(far_tiles(far, k.shape[:3], block, group_size))
         ctx.pattern = pattern = _Pattern(first, stop, band.stride, k.shape[:3], pickers, group_size, picked)
-        with torch.autocast(q.device.type, enabled=False):
+        with without_autocast(q):
             queries, keys, values = _prepare(q, k, v, pattern)
             last = (stop - 1).clamp_(0, k.shape[1] - 1) + torch.arange(len(k), device=k.device)[:, None] * k.shape[1]
             last_keys = keys.view(-1, k.shape[2], 1, k.shape[3]).index_select(0, last.flatten())
@@ -124,7 +132,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         pattern = ctx.pattern
-        with torch.autocast(q.device.type, enabled=False):
+        with without_autocast(q):
             queries, keys, values = _prepare(q, k, v, pattern)
             dout, out, lse = map(pattern.by_group, (dout, out, lse))
             delta = (dout * out).sum(2, keepdim=True)

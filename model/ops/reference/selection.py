@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from skimlm.model.ops.geometry import Band, Blocks, Layout, Ranking
-from skimlm.model.ops.reference.chunks import LOG2E, TILE_SCORES, scale, widen
+from skimlm.model.ops.reference.chunks import LOG2E, TILE_SCORES, scale, widen, without_autocast
 
 
 class Span(NamedTuple):
@@ -65,7 +65,7 @@ def _spans(q: Tensor, k: Tensor, band: Band, sparse_from: int, layout: Layout) -
             columns = layout.starts[:, begin, None] // band.stride + torch.arange(key_count, device=q.device)
             keys = k[torch.arange(batch, device=q.device)[:, None], columns.clamp(max=k.shape[1] - 1)]
         rows = widen(q[:, span]).unflatten(2, (k.shape[2], -1)).permute(0, 2, 3, 1, 4)
-        with torch.autocast(q.device.type, enabled=False):
+        with without_autocast(q):
             products = keys.transpose(1, 2) @ rows.flatten(2, 3).mT
         yield Span(span, layout.positions[:, span], furthest, products.unflatten(3, rows.shape[2:4]))
 
