@@ -143,8 +143,9 @@ def _validation_texts(file: Path, source: Source, corpus: Corpus, separate: Corp
         texts = holdout.draw(pieces(), source.validation_chars, 1 if separate else holdout.SHARE)
     if not texts:
         raise UserError(
-            f"{source.validation or source.title} has too little text to validate on ({counted(counts.documents, 'document')}, "
-            f"{counts.empty} empty, {counts.short} under data.min_document_chars): add text, or check data.column"
+            f"{source.validation or source.title} has too little text to validate on "
+            f"({counted(counts.documents, 'document')}, {counts.empty} empty, "
+            f"{counts.short} under data.min_document_chars): add text, or check data.column"
         )
     write_text(file, json.dumps({"texts": [getattr(text, "messages", text) for text in texts]}))
     return texts
