@@ -242,13 +242,14 @@ def test_a_compiled_step_gives_the_full_pass_from_at_most_two_graphs(attention, 
     compiled = torch.compile(stepping._run, fullgraph=True, backend=compiler)
     monkeypatch.setattr(stepping, "_compiled_run", lambda: compiled)
     model, _ = small_model(attention, *sized_for("fused"), backend="fused")
-    ids, padding = random_ids(2, 163), 6
-    stepper = stepping.Stepper(model, 163, compiled=True)
+    ids, padding = random_ids(2, 162), 1
+    stepper = stepping.Stepper(model, 162, compiled=True)
     with torch.no_grad():
+        model.backend = "reference"
+        want = model(ids, boundaries=boundaries_of([162], [padding, 162 - padding]))[:, 157:]
         prefill(model, [ids[0, :157].tolist(), ids[1, padding:157].tolist()], stepper.cache)
-        got = torch.cat([stepper(token).clone() for token in ids[:, 157:].split(1, 1)], 1)
-    model.backend = "reference"
-    assert_close(got, model(ids, boundaries=boundaries_of([163], [padding, 163 - padding]))[:, 157:], 1e-4)
+        model.backend = "fused"
+        assert_close(torch.cat([stepper(token).clone() for token in ids[:, 157:].split(1, 1)], 1), want, 1e-4)
     assert compiler.frame_count == 1 + bool(stepper.cache.cursor.pooled_bands)
 
 

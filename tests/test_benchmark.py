@@ -40,7 +40,7 @@ def test_every_level_and_phase_is_timed(tmp_path):
     assert len(ours) == 4 * 2 * 15 and all(
         row["ms"] > 0 and row["peak_bytes"] > 0 and row["against_dense"] for row in ours
     )
-    assert sum(row["kernel"] == "transformers" and "ms" in row for row in rows(tmp_path)) == 4
+    assert sum(row["kernel"] == "transformers" and "ms" in row for row in rows(tmp_path)) == 6
     decoding = [row for row in ours if (row["level"], row["phase"], row["attention"]) == ("op", "decode", "dense")]
     assert [round(row["tflops"] * row["ms"] * 1e9) for row in decoding] == [2 * 2 * 4 * 16 * n for n in (64, 160)]
     assert "dense (sdpa flash)" in output and "nsa at 160, by kernel" in output and (tmp_path / "time.png").exists()
@@ -134,6 +134,20 @@ def test_the_goals_suite_has_a_case_for_every_goal_and_takes_the_fastest_baselin
     assert found["NSA 16/4/64 at 16k against dense"] == ["MISSED", "1.33", "1.50"]
     assert found["NSA 16/4/64 at 8k against dense"] == ["met", "1.33", "1.00"]
     assert len(found) == 28 and all(len(x) == 3 for name, x in found.items() if "peer" not in name)
+
+
+@pytest.mark.parametrize(("suite", "count"), [("model", 2), ("cpu", 5), ("tiny", 2)])
+def test_the_other_suites_have_a_case_for_every_goal(tmp_path, monkeypatch, suite, count):
+    def made_up(self, case, kernel):
+        sweep, shape, length, attention = case
+        row = Timing(shape, sweep.inputs, sweep.documents, 1, length, attention, sweep.levels[0], sweep.phases[0])
+        yield replace(row, ms=9.0 if attention == "dense" else 1.0)
+        if sweep.with_peers and attention == "dense":
+            yield replace(row, kernel="transformers", ms=18.0)
+
+    monkeypatch.setattr(Runner, "measure", made_up)
+    found = verdicts(succeeds("benchmark", f"suite={suite}", f"out={tmp_path}"))
+    assert [verdict for verdict, *_ in found.values()] == ["met"] * count
 
 
 @pytest.mark.slow

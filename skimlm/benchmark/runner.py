@@ -217,11 +217,11 @@ class Runner:
 
     def _time(self, row: Timing, work: Work) -> Timing:
         seconds = self.config.seconds
-        if (row.level, row.phase) == ("step", "decode"):  # which brings its own graphs
+        graphed = row.phase == "decode" and self.backend == "fused"
+        if (row.level, row.phase) == ("step", "decode"):  # which brings its own graphs, and they hide its memory
             ms = timing.milliseconds(work, self.device, seconds, DECODE_RUNS) / DECODE_STEPS
-        else:
-            graphed = row.phase == "decode" and self.backend == "fused"
-            ms = timing.milliseconds(timing.as_graph(work, self.device) if graphed else work, self.device, seconds)
+            return replace(row, ms=ms, peak_bytes=None if graphed else timing.peak_bytes(work, self.device))
+        ms = timing.milliseconds(timing.as_graph(work, self.device) if graphed else work, self.device, seconds)
         return replace(row, ms=ms, peak_bytes=timing.peak_bytes(work, self.device))
 
     def _profile(self, work: Work, calls: list[Call]) -> list[KernelShare]:
