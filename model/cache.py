@@ -17,7 +17,7 @@ from skimlm.model.ops import Band, Layout
 
 # Takes blocks of rows, `[B, blocks, block, ...]`, and the position of each block's first token, `[B, blocks]`.
 Summarise = Callable[[Tensor, Tensor], Tensor]
-T = TypeVar("T")
+Value = TypeVar("Value")
 
 SPARE_ROWS = 32  # after a window, so that it is copied only once in this many steps
 
@@ -25,7 +25,7 @@ SPARE_ROWS = 32  # after a window, so that it is copied only once in this many s
 class Buffers:
     """What one layer remembers. This base remembers nothing, so a pass without a cache runs the same code."""
 
-    fixed = False  # every buffer keeps its shape and address
+    joins = False  # keep a copy of several projections' weights as one matrix
 
     def all(self, name: str, rows: Tensor) -> Tensor:
         """Every row so far, perhaps followed by spare columns."""
@@ -40,7 +40,7 @@ class Buffers:
         slots = torch.arange(band.key_count(rows.shape[1]), device=rows.device)
         return _summarise_blocks(rows, positions, slots * band.stride, band, summarise)[0]
 
-    def constant(self, name: str, make: Callable[[], T]) -> T:
+    def constant(self, name: str, make: Callable[[], Value]) -> Value:
         """Something that depends on the weights alone. A cache makes it once, and not in every step."""
         return make()
 
@@ -86,11 +86,11 @@ class Cache:
     needs. Without one, buffers double when they fill.
     """
 
-    def __init__(self, layers: int, capacity: int | None = None) -> None:
+    def __init__(self, layers: int, capacity: int | None = None, joins: bool = False) -> None:
         if capacity is not None and capacity < 1:
             raise UserError(f"capacity={capacity} must be at least 1")
         self.cursor = Cursor(capacity, fixed=capacity is not None)
-        self.layers = [_LayerCache(self.cursor) for _ in range(layers)]
+        self.layers = [_LayerCache(self.cursor, joins) for _ in range(layers)]
         self.column = torch.empty(0)  # `length`, on the device
         self.lengths = torch.empty(0)  # [B, 1]: tokens in the last document of each row
         self.plain = True  # every row is one document, and `length` is up to date
@@ -155,9 +155,9 @@ class Cache:
 
 
 class _LayerCache(Buffers):
-    def __init__(self, cursor: Cursor) -> None:
+    def __init__(self, cursor: Cursor, joins: bool) -> None:
         self.cursor = cursor
-        self.fixed = cursor.fixed
+        self.joins = joins
         self.tensors: dict[str, Tensor] = {}
         self.constants: dict[str, Any] = {}
         self._ends: dict[str, int] = {}  # of the rows in each window's buffer
@@ -168,7 +168,7 @@ class _LayerCache(Buffers):
     def recent(self, name: str, rows: Tensor, keep: int) -> Tensor:
         if not keep:
             return rows
-        return self._through_ring(name, rows, keep) if self.fixed else self._slide(name, rows, keep)
+        return self._through_ring(name, rows, keep) if self.cursor.fixed else self._slide(name, rows, keep)
 
     def pooled(self, name: str, rows: Tensor, positions: Tensor, band: Band, summarise: Summarise) -> Tensor:
         tokens = rows.shape[1]
@@ -190,7 +190,7 @@ class _LayerCache(Buffers):
         finished_earlier = (begins < 0).view(*begins.shape, *[1] * (summaries.ndim - 2))
         return buffer.index_copy_(1, slots, torch.where(finished_earlier, buffer[:, slots], summaries))
 
-    def constant(self, name: str, make: Callable[[], T]) -> T:
+    def constant(self, name: str, make: Callable[[], Value]) -> Value:
         if torch.is_grad_enabled():
             return make()
         if name not in self.constants:
@@ -226,7 +226,7 @@ class _LayerCache(Buffers):
     def _reserve(self, name: str, like: Tensor, tokens: int, columns_for: Callable[[int], int]) -> Tensor:
         """A buffer with room for `tokens` more."""
         old = self.tensors.get(name)
-        if old is not None and self.fixed:
+        if old is not None and self.cursor.fixed:
             return old
         columns = columns_for(self.cursor.capacity or self.cursor.length + tokens)
         if old is None or old.shape[1] < columns:

@@ -58,11 +58,11 @@ def matrix_of(linear: nn.Linear) -> Tensor:
 
 
 def project(x: Tensor, cache: Buffers, name: str, *modules: Heads | nn.Linear) -> list[Tensor]:
-    """Each module's result. Compiled code and a fixed cache get them from one product, which reads x once.
+    """Each module's result. Compiled code gets them from one product, which reads x once.
 
     The parameters stay apart, as checkpoints and Muon know them.
     """
-    if not (cache.fixed or torch.compiler.is_compiling()):
+    if not (cache.joins or torch.compiler.is_compiling()):
         return [module(x) for module in modules]
     linears = [module.proj if isinstance(module, Heads) else module for module in modules]
     if any(type(linear) is not nn.Linear for linear in linears):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from skimlm.errors import UserError
+from skimlm.model.cache import Cache
 from skimlm.model.decoder import Decoder
 from skimlm.model.ops.backend import resolve_backend
 
@@ -52,7 +53,7 @@ class Stepper:
         if compiled and not self._is_fused():
             raise UserError("compile=true needs the fused path, as the PyTorch path's shapes depend on its data")
         self.graphed = model.device.type == "cuda" and self._is_fused()
-        self.cache = model.new_cache(length if self.graphed or compiled else None)
+        self.cache = Cache(len(model.layers), length if self.graphed or compiled else None, joins=compiled)
         self._started = False
         self._replays: dict[bool, _Replay] = {}
 

@@ -5,7 +5,7 @@ import torch
 
 from skimlm.errors import UserError
 from skimlm.model.build import build_model
-from skimlm.model.cache import SPARE_ROWS, Buffers
+from skimlm.model.cache import SPARE_ROWS, Cache, Buffers
 from skimlm.model.flops import parameter_count, training_flops_per_token, work_against_dense
 from skimlm.model.generation import Sampling, generate, prefill
 from tests import oracle
@@ -172,14 +172,14 @@ def test_a_step_that_completes_no_block_runs_no_compressor(padding):
     assert ran == ([21, 24, 25, 28, 29] if padding else [24, 28])
 
 
-def test_a_fixed_cache_joins_biased_projections_and_leaves_wrapped_ones_alone():
+def test_a_cache_joins_biased_projections_and_leaves_wrapped_ones_alone():
     (model, _), ids = small_model("nsa", "model.qkv_bias=true", "model.mlp_bias=true"), random_ids(2, 40)
     model.layers[0].mlp.up = torch.nn.Sequential(model.layers[0].mlp.up, torch.nn.Tanh())
     with torch.no_grad():
         for name, bias in model.named_parameters():
             if name.endswith("bias"):
                 bias.normal_()
-        assert_close(model(ids, cache=(cache := model.new_cache(40))), model(ids), 1e-10)
+        assert_close(model(ids, cache=(cache := Cache(2, joins=True))), model(ids), 1e-10)
     assert [{"qkv", "mlp"} & set(layer.constants) for layer in cache.layers] == [{"qkv"}, {"qkv", "mlp"}]
 
 
