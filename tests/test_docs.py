@@ -30,7 +30,9 @@ def shrinking(script, arguments):
     """Of two values for one key, Hydra takes the later."""
     if "resume=" in arguments:
         return ["trainer.max_steps=7"]
-    shape = [*SMALL_SHAPE, f"model.layers={4 if 'pattern=' in arguments else 1}"]
+    layers = max((pattern.count(",") + 1 for pattern in re.findall(r"pattern=\[(.*?)]", arguments)), default=1)
+    shape = [*SMALL_SHAPE, f"model.layers={layers}"]
+    shape += ["model.mlp_dim=256"] * ("experiment=study" in arguments)  # or SBLA's latents alone would outweigh it
     training = SHORT + ([] if "init_from=" in arguments else shape)
     grid = [f"needle.{x}" for x in FEW_NEEDLES]
     return {

@@ -188,8 +188,16 @@ def _method(entry: Entry, comparison: Comparison) -> Row:
         "work against dense": entry.facts["work"],
         "trained on": f"{run.about['devices']} × {run.about['hardware']}",
         "software": f"skimlm {run.about['skimlm']}, torch {run.about['torch']}",
-        **{key: ", ".join(map(str, x)) if isinstance(x, list) else x for key, x in sizes.items()},
+        **{key: ", ".join(map(_item, x)) if isinstance(x, list) else x for key, x in sizes.items()},
     }
+
+
+def _item(value: object) -> str:
+    """Of a setting's list. In a pattern of layers, it is another attention, or None for the variant's own."""
+    if not isinstance(value, dict):
+        return "same" if value is None else str(value)
+    settings = [f"{key}={x}" for key, x in value.items() if key != "_target_"]
+    return value["_target_"].rpartition(".")[2].lower() + f" ({' '.join(settings)})" * bool(settings)
 
 
 def _methods(comparison: Comparison) -> Table:
