@@ -5,7 +5,7 @@ import torch
 
 from skimlm.errors import UserError
 from skimlm.model.build import build_model
-from skimlm.model.cache import SPARE_ROWS, Cache, Buffers
+from skimlm.model.cache import SPARE_ROWS, Buffers, Cache
 from skimlm.model.flops import parameter_count, training_flops_per_token, work_against_dense
 from skimlm.model.generation import Sampling, generate, prefill
 from tests import oracle
