@@ -44,11 +44,14 @@ def paired_difference(ours: Sequence[float], theirs: Sequence[float]) -> Estimat
 
 def paired_ratio(tops: Sequence[float], bottoms: Sequence[float]) -> Estimate:
     """Of the means, with Fieller's interval. That has no ends unless the bottoms' mean is clearly not 0."""
-    top, bottom = float(np.mean(tops)), float(np.mean(bottoms))
+    top = float(np.mean(tops))
+    bottom = float(np.mean(bottoms))
     if (count := len(tops)) < 2:
         return Estimate(top / bottom)
     noise = np.cov(tops, bottoms) * student_t(count - 1) ** 2 / count
-    square, middle, rest = bottom**2 - noise[1, 1], top * bottom - noise[0, 1], top**2 - noise[0, 0]
+    square = bottom**2 - noise[1, 1]
+    middle = top * bottom - noise[0, 1]
+    rest = top**2 - noise[0, 0]
     if square <= 0:
         return Estimate(top / bottom)
     root = math.sqrt(max(middle**2 - square * rest, 0))

@@ -160,7 +160,9 @@ def _speed(comparison: Comparison) -> Table:
 def _method(entry: Entry, comparison: Comparison) -> Row:
     run = entry.runs[0]
     config = RunConfig.parse(run.config)
-    data, model, optimizer = config.data, config.model, config.optimizer
+    data = config.data
+    model = config.model
+    optimizer = config.optimizer
     searched = comparison.search.jobs.get(entry.name)
     corpus = run.about.get("corpus_tokens")
     sizes = {key: x for key, x in run.settings.items() if key.startswith("attention.") and key != "attention._target_"}
