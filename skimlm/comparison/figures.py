@@ -16,7 +16,7 @@ from skimlm.comparison.statistics import paired_difference
 from skimlm.comparison.timing import DECODING, TRAINING
 from skimlm.evaluation.context import by_position
 from skimlm.evaluation.needle.pictures import LEGEND, draw_map
-from skimlm.system.plots import COLUMN, line_style, picture, short_number
+from skimlm.system.plots import COLUMN, legend_above, line_style, picture, short_number
 
 LABEL_CHARS = 22  # in a line
 
@@ -65,12 +65,6 @@ def _list_names(axes: Any, entries: list[Entry]) -> None:
     axes.set_ylim(len(entries) - 0.5, -0.5)
 
 
-def _legend(axes: Any) -> None:
-    handles, labels = axes.get_legend_handles_labels()
-    columns = 3 if max(map(len, labels)) < 10 else 2
-    axes.figure.legend(handles, labels, loc="outside upper center", ncols=columns, handlelength=3, columnspacing=1)
-
-
 def _differences(axes: Any, comparison: Comparison, figure: str) -> None:
     entries = [entry for entry in comparison.entries[1:] if comparison.difference(entry, LOSS)]
     for place, entry in enumerate(entries):
@@ -96,7 +90,7 @@ def _losses(panels: list[Any], entries: list[Entry]) -> None:
     for axes, label in zip(panels, ("tokens", "FLOPs", "seconds of training"), strict=True):
         axes.set(xlabel=label, ylabel="nats per token")
         axes.xaxis.set_major_formatter(short_number)
-    _legend(panels[0])
+    legend_above(panels[0])
 
 
 def _positions(top: Any, bottom: Any, comparison: Comparison) -> None:
@@ -115,7 +109,7 @@ def _positions(top: Any, bottom: Any, comparison: Comparison) -> None:
     bottom.sharex(top)
     top.set(ylabel="nats per token")
     bottom.set(xlabel="position in the context", ylabel="minus the baseline's")
-    _legend(top)
+    legend_above(top)
 
 
 def _rates(axes: Any, comparison: Comparison) -> None:
@@ -129,7 +123,7 @@ def _rates(axes: Any, comparison: Comparison) -> None:
     axes.set(xscale="log", xlabel="learning rate (none drawn where it diverged)", ylabel="validation loss")
     axes.set_xticks(list(losses), [f"{rate:g}" for rate in losses])
     axes.minorticks_off()
-    _legend(axes)
+    legend_above(axes)
 
 
 def _needles(panels: list[Any], entries: list[Entry], task: str) -> None:

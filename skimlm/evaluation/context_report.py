@@ -4,7 +4,7 @@ from pathlib import Path
 
 from skimlm.evaluation.context import TextScore, by_position
 from skimlm.system.paths import write_text
-from skimlm.system.plots import COLUMN, line_style, picture, short_number
+from skimlm.system.plots import COLUMN, legend_above, line_style, picture, short_number
 from skimlm.system.terminal import csv_text, shown, table
 
 OUTPUTS = "score.csv", "by_position.csv", "by_position.png", "by_position.pdf"
@@ -25,14 +25,14 @@ def publish(scores: dict[int, TextScore], training_length: int, title: str, out:
     write_text(out / "score.csv", csv_text(rows))
     write_text(out / "by_position.csv", csv_text(positions))
     curves = {length: by_position(score.targets, score.nats) for length, score in scores.items()}
-    with picture(out / "by_position.png", out / "by_position.pdf", size=(COLUMN, 2.6), printed=True) as ((axes,),):
+    with picture(out / "by_position.png", out / "by_position.pdf", size=(COLUMN, 2.9), printed=True) as ((axes,),):
         for index, (length, curve) in enumerate(curves.items()):
             axes.plot(*curve, label=f"{length:,} tokens", **line_style(index))
         if training_length < max(scores):
             axes.axvline(training_length, color="grey", linewidth=0.6, label="training length")
         axes.set(title=title, xlabel="position", ylabel="nats per token")
         axes.xaxis.set_major_formatter(short_number)
-        axes.legend()
+        legend_above(axes)
     return "\n".join([
         table([list(rows[0]), *(list(map(shown, row.values())) for row in rows)]),
         "\nThe loss in each eighth of the context:",

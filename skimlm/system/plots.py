@@ -49,6 +49,13 @@ def line_style(index: int) -> dict[str, Any]:
     }
 
 
+def legend_above(axes: Any) -> None:
+    """Outside the plot, where no line can run through it."""
+    handles, labels = axes.get_legend_handles_labels()
+    columns = 3 if max(map(len, labels)) < 10 else 2
+    axes.figure.legend(handles, labels, loc="outside upper center", ncols=columns, handlelength=3, columnspacing=1)
+
+
 def short_number(value: float, _: object = None) -> str:
     """For tick labels: 1.5M."""
     for unit, size in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
