@@ -20,6 +20,8 @@ if not torch.cuda.is_available():
         quicken()
 gc.set_threshold(50_000)  # torch and transformers hold so many objects that each collection is slow
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_UPDATE_DOWNLOAD_COUNTS="0")
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT") or 0) > 86_400:  # the hub's client overflows on one of over 24 days
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
