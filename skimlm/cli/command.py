@@ -1,5 +1,6 @@
 """What the commands share: Hydra without its traps, and errors of one line."""
 
+import gc
 import io
 import os
 import re
@@ -39,6 +40,7 @@ def run_command(
     interpret them. With `any_attention`, the action checks the `attention.*` keys. Unless the command `only_prints`,
     it goes on when nobody reads its output any more.
     """
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)  # full collections would take a seventh of the imports' time
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # in an ASCII locale, or with a file name that is not UTF-8
             stream.reconfigure(errors="backslashreplace")
