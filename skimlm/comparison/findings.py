@@ -92,6 +92,7 @@ class Comparison:
         if far := self.relative(entry, FAR):
             kept = None if entry is self.control else self.gain_kept(entry, FAR)
             share = f", so it keeps {kept.text('.0%')} of the gain over the window" if kept else ""
+            share += ", but that gain could be chance" if kept and kept.low is None else ""
             yield f"On far repeats {far.text('+.1%')}{share}."
         reason = entry.facts["not sparse"]
         yield f"It {reason}" if reason else f"It does {entry.facts['work']:.2f} of dense attention's work."
